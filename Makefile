@@ -1,0 +1,20 @@
+# Each target uses $(PYTHON) if it has what the target needs, and otherwise sets up .venv.
+PYTHON ?= python3
+ARGS ?=
+with = python="$$($(PYTHON) tools/find_python.py $(1))" && PYTHONPATH="src$${PYTHONPATH:+:$$PYTHONPATH}" "$$python"
+
+.PHONY: demo test lint bench
+
+demo:
+	@$(call with,run) -m flag_gems
+
+test:
+	@$(call with,test) -m pytest -n auto --maxprocesses 8 $(ARGS)
+
+lint:
+	@$(call with,dev) -m ruff check .
+	@$(call with,dev) -m ruff format --check .
+	@$(call with,dev) -m mypy
+
+bench:
+	@$(call with,test) -m pytest benchmark $(ARGS)

@@ -1,0 +1,50 @@
+"""Upstream's benchmark flags."""
+
+import pytest
+import torch
+
+import flag_gems
+
+from .harness import Benchmark, Settings, read_shapes
+from .records import Record
+
+EARLIER_MODES = {"cuda": "kernel", "cpu": "operator"}
+DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in (torch.float16, torch.float32, torch.bfloat16)}
+
+
+def pytest_addoption(parser):
+    add = parser.addoption
+    add("--level", default="comprehensive", choices=["core", "comprehensive"], help="core runs fewer shapes")
+    add("--mode", default="kernel", choices=["kernel", "operator", "cudagraph", *EARLIER_MODES], help="what is timed")
+    add("--warmup", default=1000, type=int, help="milliseconds of warm-up for each timing")
+    add("--iter", default=100, type=int, help="milliseconds of measurement for each timing")
+    add("--dtypes", action="append", choices=[*DTYPES, *map(str, DTYPES.values())], help="repeatable")
+    add("--shape_file", help="YAML file that maps an operator's name to its `shapes`")
+    add("--record", default="none", choices=["none", "log", "json"], help="also write the results to --output")
+    add("--output", help="by default benchmark_result.log or benchmark_result.json")
+
+
+@pytest.fixture(scope="session")
+def bench(request):
+    if flag_gems.device != "cuda":
+        pytest.skip("benchmarks need a GPU")
+    option = request.config.getoption
+    settings = Settings(
+        level=option("--level"),
+        mode=EARLIER_MODES.get(option("--mode"), option("--mode")),
+        warmup_ms=option("--warmup"),
+        measure_ms=option("--iter"),
+        dtypes=[DTYPES[name.removeprefix("torch.")] for name in option("--dtypes") or DTYPES],
+        shapes=read_shapes(option("--shape_file")),
+    )
+    record = Record(option("--record"), option("--output"))
+    yield Benchmark(settings, record)
+    record.save()
+
+
+@pytest.fixture(autouse=True)
+def _show_tables(capsys):
+    """Tables reach the terminal without -s."""
+    yield
+    with capsys.disabled():
+        print(capsys.readouterr().out, end="")

@@ -1,0 +1,32 @@
+"""scatter and scatter_add with an index for every element."""
+
+import torch
+
+from .harness import Case, randint, randn
+from .perf_gather import drawn_as_in_the_pr, starts_of_permutations
+
+SHAPES = [((4096, 4096), 1, (4096, 2048)), ((1024, 65536), 0, (449, 60242)), ((1024, 1024), 1, (778, 430))]
+SPECS = dict.fromkeys((torch.float32, torch.bfloat16), SHAPES)
+
+
+def test_scatter_(bench):
+    def case(dtype, shape, dim, index_shape):
+        index = starts_of_permutations(shape[dim], index_shape, dim)
+        return Case(torch.Tensor.scatter_, (randn(*shape, dtype=dtype), dim, index, randn(*index_shape, dtype=dtype)))
+
+    bench.run("scatter_", case, SPECS, drawn_as_in_the_pr)
+
+
+def scatter_add_case(dtype, shape, dim, index_shape, bound=None):
+    args = randn(*shape, dtype=dtype), dim, randint(bound or shape[dim], *index_shape), randn(*index_shape, dtype=dtype)
+    return Case(torch.Tensor.scatter_add_, args, note=f"indices below {bound}" if bound else "")
+
+
+def test_scatter_add_(bench):
+    bench.run("scatter_add_", scatter_add_case, SPECS, drawn_as_in_the_pr)
+
+
+def test_scatter_add_with_clustered_indices(bench):
+    """The reproducer of PyTorch issue 74487."""
+    specs = [((100, 10**6), 1, (100, 300_000), bound) for bound in (10**6, 10**5, 10**4, 1000, 100, 10, 1)]
+    bench.run("scatter_add_ clustered", scatter_add_case, {torch.float16: specs}, drawn_as_in_the_pr)

@@ -1,0 +1,52 @@
+"""The three ways to time a call. Each takes a function that returns the call, and gives milliseconds."""
+
+import statistics
+import time
+
+import torch
+import triton
+
+CALLS_IN_A_GRAPH = 10
+
+
+def kernel(prepare, warmup_ms, measure_ms):
+    """The median device time, with the L2 cache flushed before each call."""
+    return triton.testing.do_bench(prepare(), warmup=warmup_ms, rep=measure_ms, return_mode="median")
+
+
+def operator(prepare, warmup_ms, measure_ms):
+    """Wall time between synchronisations. A busy host only ever adds, so the best of ten rounds counts."""
+    call = prepare()
+
+    def time_calls(count):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(count):
+            call()
+        torch.cuda.synchronize()
+        return 1e3 * (time.perf_counter() - start) / count
+
+    estimate = min(time_calls(3) for _ in range(2))
+    time_calls(1 + int(warmup_ms / estimate))
+    return min(time_calls(1 + int(measure_ms / 10 / estimate)) for _ in range(10))
+
+
+def cudagraph(prepare, warmup_ms, measure_ms):
+    """Replays of a captured graph. A backward is captured only if its forward ran on the same stream."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        call = prepare()
+        call()
+    with torch.cuda.graph(graph, stream=stream):
+        for _ in range(CALLS_IN_A_GRAPH):
+            call()
+    return operator(lambda: graph.replay, warmup_ms, measure_ms) / CALLS_IN_A_GRAPH
+
+
+def copy_gbps():
+    """The bandwidth of a large copy, counting bytes read and written."""
+    source = torch.randn(2**28, device="cuda")
+    target = torch.empty_like(source)
+    times = [kernel(lambda: lambda: target.copy_(source), 10, 20) for _ in range(3)]
+    return 2 * source.nbytes / statistics.median(times) / 1e6

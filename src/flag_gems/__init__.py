@@ -1,0 +1,44 @@
+"""Triton kernels that replace PyTorch's indexing operators inside `with flag_gems.use_gems():`."""
+
+from . import ops, testing
+from . import registry as _registry
+from .dispatch.contexts import (
+    FallbackError,
+    all_registered_keys,
+    all_registered_ops,
+    disable,
+    enable,
+    only_enable,
+    use_gems,
+)
+from .dispatch.direct import publish as _publish
+from .runtime.device import device, vendor_name
+
+__version__ = "0.1.0"
+
+gather = _publish(_registry.gather)
+gather_backward = _publish(_registry.gather_backward)
+scatter = _publish(_registry.scatter)
+scatter_ = _publish(_registry.scatter_)
+scatter_add = _publish(_registry.scatter_add)
+scatter_add_ = _publish(_registry.scatter_add_)
+
+__all__ = [
+    "FallbackError",
+    "all_registered_keys",
+    "all_registered_ops",
+    "device",
+    "disable",
+    "enable",
+    "gather",
+    "gather_backward",
+    "only_enable",
+    "ops",
+    "scatter",
+    "scatter_",
+    "scatter_add",
+    "scatter_add_",
+    "testing",
+    "use_gems",
+    "vendor_name",
+]

@@ -1,0 +1,70 @@
+"""One representative call of each operator, checked and timed through `use_gems()`."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+from tabulate import tabulate
+from torch import Tensor
+
+from .dispatch.contexts import FallbackError, use_gems
+from .runtime.device import INTERPRETED, device
+
+aten = torch.ops.aten
+
+
+def _calls(rows: int, width: int) -> dict[str, Callable[[Tensor], Tensor]]:
+    """Each takes a (rows, width) table. Values are small whole numbers, so sums are exact in any order."""
+    src = torch.randint(-3, 4, (rows // 2, width), device=device).float()
+    index = torch.randint(rows, src.shape, device=device)
+    distinct = torch.rand(rows, width, device=device).argsort(0)[: rows // 2].contiguous()
+    return {
+        "gather": lambda x: x.gather(0, index),
+        "gather_backward": lambda x: aten.gather_backward(src, x, 0, index, False),
+        "scatter": lambda x: x.scatter(0, distinct, src),
+        "scatter_": lambda x: x.scatter_(0, distinct, src),
+        "scatter_add": lambda x: x.scatter_add(0, index, src),
+        "scatter_add_": lambda x: x.scatter_add_(0, index, src),
+    }
+
+
+def _microseconds(call: Callable[[Tensor], Tensor], table: Tensor) -> float:
+    scratch = table.clone()
+    return 1e3 * float(triton.testing.do_bench(lambda: call(scratch), return_mode="median"))
+
+
+def _verdict(name: str, call: Callable[[Tensor], Tensor], table: Tensor) -> str:
+    expected = call(table.clone())
+    try:
+        with use_gems(strict=True) as gems:
+            result = call(table.clone())
+    except FallbackError:
+        return "RAN NATIVE"
+    if name not in gems.report():
+        return "NOT REACHED"
+    return "ok" if torch.equal(result, expected) else "WRONG"
+
+
+def run() -> bool:
+    """Prints the table, and returns whether every operator ran on our kernels and matched native."""
+    torch.manual_seed(0)
+    shape = (24, 40) if INTERPRETED else (2048, 16384)
+    where = "Triton's interpreter, which shows no speed" if INTERPRETED else torch.cuda.get_device_name()
+    print(f"flag_gems on {where} (torch {torch.__version__}, Triton {triton.__version__})", flush=True)
+    table, calls = torch.randint(-3, 4, shape, device=device).float(), _calls(*shape)
+    # Timed first, so that nothing of ours is registered yet.
+    native = {} if INTERPRETED else {name: _microseconds(call, table) for name, call in calls.items()}
+    rows: list[list[Any]] = []
+    for number, (name, call) in enumerate(calls.items(), 1):
+        print(f"[{number}/{len(calls)}] {name}", file=sys.stderr, flush=True)
+        rows.append([name, _verdict(name, call, table)])
+        if native and rows[-1][1] == "ok":
+            with use_gems():
+                ours = _microseconds(call, table)
+            rows[-1] += native[name], ours, native[name] / ours
+    headers = ["operator", "result"] + (["native (us)", "gems (us)", "speedup"] if native else [])
+    print(f"\nfloat32 table of {shape[0]} x {shape[1]}")
+    print(tabulate(rows, headers, floatfmt=("", "", ".1f", ".1f", ".2f")))
+    return all(row[1] == "ok" for row in rows)

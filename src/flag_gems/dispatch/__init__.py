@@ -1,0 +1,1 @@
+"""Decides, for each call, between our function and PyTorch's."""

@@ -1,0 +1,65 @@
+"""The operators as users call them by name, as in `flag_gems.gather(...)`."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
+from typing import Any, ParamSpec
+
+import torch
+from torch import Tensor
+
+from .. import ops
+from ..runtime import device
+from ..runtime.handoff import DecomposeError, UnsupportedError, needs_dispatcher
+from .contexts import all_registered_ops, is_open, use_gems
+
+P = ParamSpec("P")
+
+
+def publish(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
+    """Returns `function` made safe for any tensor, and puts it at `flag_gems.ops.<name>` as upstream has it.
+
+    An operator expects the dispatcher to have dealt with autograd, subclasses and fallback. Calls that
+    need any of these are therefore sent through it, as are calls that an open context must count.
+    """
+    name = function.__name__
+    available = device.why_unavailable() is None
+
+    @functools.wraps(function)
+    def public(*args: P.args, **kwargs: P.kwargs) -> Tensor:
+        tensors = list(_tensors((*args, *kwargs.values())))
+        if available and not (is_open() or device.switched_off() or any(map(needs_dispatcher, tensors))):
+            try:
+                result = function(*args, **kwargs)
+            except (UnsupportedError, DecomposeError):
+                pass
+            else:
+                if any(result is tensor for tensor in tensors):  # autograd must learn that it was written
+                    torch.autograd.graph.increment_version(result)
+                return result
+        positional, keywords = _as_aten_arguments(function, args, kwargs)
+        in_force = all_registered_ops()
+        with nullcontext() if is_open() and name in in_force else use_gems(include=[name, *in_force]):
+            return getattr(torch.ops.aten, name)(*positional, **keywords)
+
+    setattr(ops, name, public)
+    return public
+
+
+def _tensors(arguments: Iterable[Any]) -> Iterator[Tensor]:
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            yield argument
+        elif isinstance(argument, list | tuple):
+            yield from _tensors(argument)
+
+
+def _as_aten_arguments(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
+    bound = inspect.signature(function).bind(*args, **kwargs)
+    bound.apply_defaults()
+    schemas = getattr(torch.ops.aten, function.__name__)._schemas.values()
+    keyword_only = {argument.name for schema in schemas for argument in schema.arguments if argument.kwarg_only}
+    positional = [value for name, value in bound.arguments.items() if name not in keyword_only]
+    keywords = {name: value for name, value in bound.arguments.items() if name in keyword_only and value is not None}
+    return positional, keywords

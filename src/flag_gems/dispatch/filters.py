@@ -1,0 +1,80 @@
+"""Turns `include` and `exclude`, as lists or as YAML files, into the names to enable."""
+
+import difflib
+import os
+import warnings
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
+from collections.abc import Iterable
+from pathlib import Path
+
+import yaml
+
+from ..registry import NAMES
+
+Filter = str | os.PathLike[str] | Iterable[str] | None
+
+MOST_NAMES_IN_A_WARNING = 10
+
+
+def select(include: Filter, exclude: Filter) -> frozenset[str]:
+    """A non-empty `include` wins over `exclude`."""
+    if included := read_filter(include, "include"):
+        return frozenset(NAMES) & included
+    return frozenset(NAMES) - read_filter(exclude, "exclude")
+
+
+def read_filter(given: Filter, kind: str) -> frozenset[str]:
+    if given is None:
+        return frozenset()
+    if given == "default":
+        return frozenset(NAMES if kind == "include" else ())
+    if isinstance(given, str | os.PathLike):
+        names = _read_file(Path(given).expanduser(), kind)
+    elif isinstance(given, Iterable):
+        names = list(given)
+        if not all(isinstance(name, str) for name in names):
+            raise TypeError(f"{kind} must hold operator names as strings, but got {names!r}")
+    else:
+        hint = " As a decorator, write @use_gems() with parentheses." if callable(given) else ""
+        raise TypeError(f"{kind} must be a list of names or the path of a YAML file, but got {given!r}.{hint}")
+    _warn_of_unknown(names, kind)
+    return frozenset(names)
+
+
+def _read_file(path: Path, kind: str) -> list[str]:
+    try:
+        raw = path.read_bytes()
+        # Names are ASCII, so a byte of another encoding can only be in a comment or an unknown name.
+        text = raw.decode("utf-16" if raw.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig", errors="replace")
+        content = yaml.safe_load(text.expandtabs())
+    except OSError as error:
+        hint = f" (to name one operator, pass [{str(path)!r}])" if str(path) in NAMES else ""
+        raise type(error)(f"Cannot read the operator list {path}: {error.strerror}{hint}") from None
+    except yaml.YAMLError as error:
+        raise ValueError(f"The operator list {path} is not valid YAML: {error}") from None
+    if isinstance(content, dict) and content.keys() & {"include", "exclude"}:
+        if kind not in content:
+            warnings.warn(f"The operator list {path} was passed as {kind}, but has no '{kind}:' list.", stacklevel=5)
+        content = content.get(kind) or []
+    elif not isinstance(content, list):
+        found = "nothing" if content is None else f"{content!r:.80}"
+        raise ValueError(f"The operator list {path} must have an 'include:' or 'exclude:' list, but holds {found}")
+    if not isinstance(content, list) or not all(isinstance(name, str | None) for name in content):
+        raise ValueError(f"In the operator list {path}, '{kind}:' must be a list of names, but is {content!r:.80}")
+    return [name.strip() for name in content if name]
+
+
+def _warn_of_unknown(names: list[str], kind: str) -> None:
+    """One warning for all, since a list written for upstream can name hundreds of operators that we lack."""
+    unknown = [name for name in dict.fromkeys(names) if name not in NAMES]
+    if not unknown:
+        return
+    nearest = {name: difflib.get_close_matches(name.lower(), NAMES, n=1) for name in unknown}
+    unknown.sort(key=lambda name: not nearest[name])
+    shown = [
+        f"{name!r} (did you mean {nearest[name][0]!r}?)" if nearest[name] else repr(name)
+        for name in unknown[:MOST_NAMES_IN_A_WARNING]
+    ]
+    if len(unknown) > len(shown):
+        shown.append(f"and {len(unknown) - len(shown)} more")
+    warnings.warn(f"flag_gems ignores unknown operators in {kind}: {', '.join(shown)}", stacklevel=5)

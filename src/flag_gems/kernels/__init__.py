@@ -1,0 +1,1 @@
+"""Triton kernels, each with the function that plans its launch."""

@@ -1,0 +1,192 @@
+"""One description of every indexed access, and its division into tiles.
+
+An access walks over some axes. At each position it pairs an element of `values`, found by strides alone,
+with an element of `table`, found by strides plus `index * step` for each index tensor.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from ..runtime.layout import Layout, ceil_div, ceil_pow2
+
+VECTOR_BYTES = 16
+BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# Up to this rank, axes that vanish are replaced by padding, so that a length of 1 needs no kernel of its own.
+STEADY_RANK = 4
+
+
+class Axis(NamedTuple):
+    size: int
+    table: int  # this and the rest are strides, in elements
+    values: int
+    indices: tuple[int, ...]
+
+
+class Index(NamedTuple):
+    dtype: torch.dtype
+    bound: int
+    step: int
+
+
+class Access(NamedTuple):
+    table: Layout
+    axes: tuple[Axis, ...]
+    indices: tuple[Index, ...]
+    # Bytes, up to VECTOR_BYTES, that divide the addresses of both the table and the values.
+    alignment: int
+
+    @property
+    def positions(self) -> int:
+        return math.prod([axis.size for axis in self.axes])
+
+    @property
+    def destinations(self) -> int:
+        """How many elements of the table the access can reach."""
+        sizes = [axis.size for axis in self.axes if axis.table] + [index.bound for index in self.indices]
+        return math.prod(sizes)
+
+    @property
+    def reach(self) -> int:
+        """No offset into any operand, and no count of positions, is larger."""
+        dense = sum([(axis.size - 1) * max((axis.values, *axis.indices)) for axis in self.axes])
+        return max(dense, self.table.span, self.positions)
+
+
+def alignment_of(low_address_bits: int) -> int:
+    """The alignment of addresses whose bitwise or, modulo VECTOR_BYTES, is given."""
+    return low_address_bits & -low_address_bits or VECTOR_BYTES
+
+
+def coalesce(axes: Iterable[Axis]) -> list[Axis]:
+    """The same positions on as few axes as possible, the fastest-moving one first."""
+    merged: list[Axis] = []
+    for axis in sorted([axis for axis in axes if axis.size != 1], key=_slowness):
+        if merged:
+            size, table, values, indices = merged[-1]
+            if axis[1:] == (table * size, values * size, tuple([stride * size for stride in indices])):
+                merged[-1] = Axis(size * axis.size, table, values, indices)
+                continue
+        merged.append(axis)
+    return merged
+
+
+def _slowness(axis: Axis) -> int:
+    return axis.values or max(axis.indices, default=0) or axis.table
+
+
+def vector_length(access: Access, axes: list[Axis]) -> int:
+    """How many neighbours share an index and can move in one aligned instruction."""
+    if not axes or axes[0].table != 1 or axes[0].values != 1 or any(axes[0].indices):
+        return 1
+    starts = [index.step for index in access.indices]
+    for axis in axes[1:]:
+        starts += axis.table, axis.values
+    return math.gcd(access.alignment // access.table.dtype.itemsize or 1, axes[0].size, *starts)
+
+
+class Tiling(NamedTuple):
+    programs: int
+    vector: int
+    scalars: tuple[Any, ...]  # the `tiles`, `strides` and `lookups` of `locate`
+
+
+def tile(access: Access, block: int, strip: int = 32, lines: int = 1) -> Tiling:
+    """Divides the access into tiles of `block` lanes, with a power of two of them along each axis.
+
+    Where each column has its own indices, a tile is `strip` columns wide. Where each line has, it spans `lines`.
+    """
+    axes = coalesce(access.axes)
+    vector = vector_length(access, axes)
+    if vector > 1:
+        axes[0] = Axis(axes[0].size // vector, vector, vector, axes[0].indices)
+    padding = Axis(1, 0, 0, (0,) * len(access.indices))
+    axes += [padding] * (max(1, min(len(access.axes), STEADY_RANK)) - len(axes))
+
+    # Where every column has its own index, finish a narrow strip of columns before the next:
+    # the part of the table that is being hit at random then stays in the cache.
+    in_strips = bool(axes[0].table and any(axes[0].indices))
+    widest = strip if in_strips else block if axes[0].table else block // lines
+    extents = _extents([axis.size for axis in axes], block, widest)
+    tiles, shift = [], 0
+    for axis, extent in zip(axes, extents, strict=True):
+        tiles.append((axis.size, ceil_div(axis.size, extent), extent, shift))
+        shift += extent.bit_length() - 1
+    order = sorted(range(len(axes)), key=lambda k: axes[k].table != 0) if in_strips else range(len(axes))
+    strides = tuple(zip(*[(axes[k].table, axes[k].values, *axes[k].indices) for k in order], strict=True))
+    lookups = tuple([(index.bound, index.step) for index in access.indices])
+    programs = math.prod([count for _, count, _, _ in tiles])
+    return Tiling(programs, vector, (tuple([tiles[k] for k in order]), strides, lookups))
+
+
+def _extents(sizes: list[int], block: int, widest: int) -> list[int]:
+    extents: list[int] = []
+    left = block
+    for size in sizes:
+        extent = min(ceil_pow2(size), left, block if extents else widest)
+        # Narrow a tile that would leave over an eighth of its lanes idle, while its loads stay coalesced.
+        while extent > 32 and -size % extent > size >> 3:
+            extent >>= 1
+        extents.append(extent)
+        left //= extent
+    for k, size in enumerate(sizes):  # lanes that no later axis could use
+        extra = min(left, ceil_pow2(size) // extents[k])
+        extents[k] *= extra
+        left //= extra
+    extents[-1] *= left
+    return extents
+
+
+@triton.jit
+def locate(indices: tl.tuple, tiles: tl.tuple, strides: tl.tuple, lookups: tl.tuple, BLOCK: tl.constexpr) -> tl.tuple:
+    """For each lane of this program: its offsets in the table and the values, and two masks.
+
+    `live` lanes lie inside the walk. `valid` ones also have every index in range, and only they may touch memory.
+    """
+    lane = tl.arange(0, BLOCK)
+    program = tl.program_id(0)
+    live = lane >= 0
+    position = ()  # type: tl.tuple
+    for axis in tl.static_range(len(tiles)):
+        size, count, extent, shift = tiles[axis]
+        if axis == len(tiles) - 1:
+            first = program * extent
+        else:
+            first = program % count * extent
+            program = program // count
+        coordinate = first + ((lane >> shift) & (extent - 1))
+        live = live & (coordinate < size)
+        position = position + (coordinate,)  # noqa: RUF005 (Triton has no starred expressions)
+
+    in_table = dot(position, strides[0])
+    valid = live
+    for k in tl.static_range(len(indices)):
+        bound, step = lookups[k]
+        index = tl.load(indices[k] + dot(position, strides[2 + k]), mask=live, other=0)
+        valid = valid & (index >= 0) & (index < bound)
+        in_table += index.to(step.dtype) * step
+    return in_table, dot(position, strides[1]), live, valid
+
+
+@triton.jit
+def dot(position: tl.tuple, strides: tl.tuple) -> tl.tensor:
+    offset = position[0] * strides[0]
+    for axis in tl.static_range(1, len(strides)):
+        offset += position[axis] * strides[axis]
+    return offset
+
+
+@triton.jit
+def vectors(starts: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    """[n] aligned pointers -> [n, VECTOR] pointers that compile to one instruction a row."""
+    BYTES: tl.constexpr = VECTOR * starts.dtype.element_ty.primitive_bitwidth // 8
+    return tl.multiple_of(starts[:, None] + tl.arange(0, VECTOR)[None, :], [1, BYTES])
+
+
+@triton.jit
+def assert_in_bounds(live: tl.tensor, valid: tl.tensor) -> None:
+    tl.device_assert(live == valid, "index out of bounds")

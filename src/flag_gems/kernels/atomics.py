@@ -1,0 +1,74 @@
+"""Atomic updates for every dtype, built from the few that hardware has."""
+
+import triton
+import triton.language as tl
+
+from .access import vectors
+
+
+@triton.jit
+def add_atomically(base: tl.tensor, offsets: tl.tensor, addends: tl.tensor, mask: tl.tensor, span: tl.tensor) -> None:
+    """base[offsets] += addends, for lanes that are not neighbours. `base` has `span` elements."""
+    if addends.dtype.primitive_bitwidth == 16:
+        # A lone 16-bit add is a compare-and-swap loop, so add to the aligned pair, with -0.0 for the other half.
+        half = (offsets + (base.to(tl.int64) >> 1).to(tl.int32)) & 1
+        first = offsets - half
+        paired = (first >= 0) & (first + 1 < span)
+        bits = addends.to(tl.int16, bitcast=True)
+        pair = tl.where(half[:, None] == tl.arange(0, 2)[None, :], bits[:, None], -0x8000).to(tl.int16)
+        pair = pair.to(addends.dtype, bitcast=True)
+        tl.atomic_add(vectors(base + first, 2), pair, mask=(mask & paired)[:, None], sem="relaxed")
+        if ((base.to(tl.int64) >> 1) | span) & 1:
+            tl.atomic_add(base + offsets, addends, mask=mask & ~paired, sem="relaxed")
+    else:
+        tl.atomic_add(base + offsets, addends, mask=mask, sem="relaxed")
+
+
+@triton.jit
+def merge_with_leaders(offsets: tl.tensor, addends: tl.tensor, mask: tl.tensor) -> tl.tuple:
+    """In each group of 32 lanes, the first takes over the addends of all that share its offset.
+
+    Returns the new addends and mask. The atomics that this saves would have run one after another.
+    """
+    GROUPS: tl.constexpr = offsets.shape[0] // 32
+    leads = tl.arange(0, 32)[None, :] == 0
+    places = tl.reshape(tl.where(mask, offsets, -1), [GROUPS, 32])
+    terms = tl.reshape(widen(addends), [GROUPS, 32])
+    follows = places == tl.max(tl.where(leads, places, -1), axis=1, keep_dims=True)
+    nothing = tl.zeros_like(terms) * -1  # -0.0, so that a lone term keeps its sign
+    terms = tl.where(leads, tl.sum(tl.where(follows, terms, nothing), axis=1, keep_dims=True), terms)
+    return tl.reshape(terms, offsets.shape).to(addends.dtype), mask & tl.reshape(leads | ~follows, offsets.shape)
+
+
+@triton.jit
+def update_by_swapping(
+    base: tl.tensor, offsets: tl.tensor, operands: tl.tensor, mask: tl.tensor, MULTIPLY: tl.constexpr
+) -> None:
+    """base[offsets] += or *= operands, by compare-and-swap on the aligned word that holds each element."""
+    WIDTH: tl.constexpr = operands.dtype.primitive_bitwidth
+    BITS: tl.constexpr = tl.core.get_int_dtype(WIDTH, False)
+    WORD: tl.constexpr = tl.uint64 if WIDTH == 64 else tl.uint32
+    # atomic_cas has no mask. A lane with nothing to do swaps a word of the tensor for itself.
+    address = (base + tl.where(mask, offsets, 0)).to(tl.int64)
+    spare_bytes = address & (WORD.primitive_bitwidth // 8 - 1)
+    words = (address - spare_bytes).to(tl.pointer_type(WORD))
+    shift = (spare_bytes * 8).to(WORD)
+    seen = tl.load(words, mask=mask, other=0)
+    waiting = mask
+    while tl.max(waiting.to(tl.int32)) > 0:
+        old_bits = (seen >> shift).to(BITS)
+        old = widen(old_bits.to(operands.dtype, bitcast=True))
+        new = old * widen(operands) if MULTIPLY else old + widen(operands)
+        changed_bits = old_bits ^ new.to(operands.dtype).to(BITS, bitcast=True)
+        wanted = tl.where(waiting, seen ^ (changed_bits.to(WORD) << shift), seen)
+        found = tl.atomic_cas(words, seen, wanted, sem="relaxed")
+        waiting = waiting & (found != seen)
+        seen = found
+
+
+@triton.jit
+def widen(values: tl.tensor) -> tl.tensor:
+    """16-bit floats are computed on in fp32."""
+    if values.dtype.is_fp16() or values.dtype.is_bf16():
+        values = values.to(tl.float32)
+    return values

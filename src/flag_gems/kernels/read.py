@@ -1,0 +1,36 @@
+"""Reads by index: values[position] = table[position, index]."""
+
+import triton
+import triton.language as tl
+
+from ..runtime.launch import Call, Launch, bind
+from .access import BITS, Access, assert_in_bounds, locate, tile, vectors
+
+BLOCK = 1024
+WARPS = 8
+
+
+def plan_read(access: Access) -> Launch:
+    """The launch takes the addresses of the table, the values, and a tuple of the indices."""
+    tiling = tile(access, BLOCK)
+    bits = BITS[access.table.dtype.itemsize]
+    operands = (bits, bits, tuple([index.dtype for index in access.indices]))
+    call = Call(read_kernel, tiling.programs, operands, tiling.scalars, (BLOCK, tiling.vector), access.reach, WARPS)
+    return bind(call, access.table.device)
+
+
+@triton.jit
+def read_kernel(
+    table: tl.tensor,
+    values: tl.tensor,
+    indices: tl.tuple,
+    tiles: tl.tuple,
+    strides: tl.tuple,
+    lookups: tl.tuple,
+    BLOCK: tl.constexpr,
+    VECTOR: tl.constexpr,
+) -> None:
+    in_table, in_values, live, valid = locate(indices, tiles, strides, lookups, BLOCK)
+    found = tl.load(vectors(table + in_table, VECTOR), mask=valid[:, None])
+    tl.store(vectors(values + in_values, VECTOR), found, mask=valid[:, None])
+    assert_in_bounds(live, valid)

@@ -1,0 +1,93 @@
+"""Writes by index: table[position, index] is set to, increased by or multiplied by values[position]."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from ..runtime.device import hardware
+from ..runtime.launch import Call, Launch, bind
+from ..runtime.layout import floor_pow2
+from .access import BITS, Access, assert_in_bounds, locate, tile, vectors
+from .atomics import add_atomically, merge_with_leaders, update_by_swapping
+
+BLOCK = 256
+WARPS = 4
+STRIP = 128
+MOST_LINES = 8
+CACHE_SHARE = 3
+
+
+def plan_write(access: Access, reduce: str | None, from_scalar: bool = False) -> Launch:
+    """`reduce` is None, "add" or "multiply". Updates of one element happen in no fixed order.
+
+    The launch takes the table's address, the values' address or a scalar's bits, and a tuple of index addresses.
+    """
+    dtype = access.table.dtype
+    method = _method(dtype, reduce)
+    if reduce is None or dtype == torch.bool:
+        dtype = BITS[dtype.itemsize]
+    if method not in ("set", "add"):
+        access = access._replace(alignment=1)
+    # Atomics on one line wait for each other if its indices cluster, so work on as many lines as the cache holds.
+    line_bytes = dtype.itemsize * math.prod([index.bound for index in access.indices])
+    lines = min(floor_pow2(hardware(access.table.device).cache_bytes // CACHE_SHARE // line_bytes), MOST_LINES)
+    tiling = tile(access, BLOCK, STRIP, lines)
+    operands = (dtype, int if from_scalar else dtype, tuple([index.dtype for index in access.indices]))
+    scalars = (*tiling.scalars, access.table.span)
+    call = Call(write_kernel, tiling.programs, operands, scalars, (method, BLOCK, tiling.vector), access.reach, WARPS)
+    return bind(call, access.table.device)
+
+
+def _method(dtype: torch.dtype, reduce: str | None) -> str:
+    if reduce is None:
+        return "set"
+    if dtype == torch.bool:
+        return "or" if reduce == "add" else "and"
+    if reduce == "add" and (dtype.is_floating_point or dtype.itemsize >= 4):
+        return "add"
+    return f"swap {reduce}"
+
+
+@triton.jit
+def write_kernel(
+    table: tl.tensor,
+    values: tl.tensor,
+    indices: tl.tuple,
+    tiles: tl.tuple,
+    strides: tl.tuple,
+    lookups: tl.tuple,
+    span: tl.tensor,
+    METHOD: tl.constexpr,
+    BLOCK: tl.constexpr,
+    VECTOR: tl.constexpr,
+) -> None:
+    DTYPE: tl.constexpr = table.dtype.element_ty
+    in_table, in_values, live, valid = locate(indices, tiles, strides, lookups, BLOCK)
+    if VECTOR > 1:
+        rows = tl.load(vectors(values + in_values, VECTOR), mask=live[:, None], eviction_policy="evict_first")
+        if METHOD == "set":
+            tl.store(vectors(table + in_table, VECTOR), rows, mask=valid[:, None])
+        else:
+            tl.atomic_add(vectors(table + in_table, VECTOR), rows, mask=valid[:, None], sem="relaxed")
+    else:
+        if values.dtype.is_ptr():
+            items = tl.load(values + in_values, mask=live, eviction_policy="evict_first")
+        else:
+            bits = values.to(tl.core.get_int_dtype(DTYPE.primitive_bitwidth, True))
+            items = tl.broadcast_to(bits.to(DTYPE, bitcast=True), [BLOCK])
+        if METHOD == "set":
+            tl.store(table + in_table, items, mask=valid)
+        elif METHOD == "or":
+            tl.store(table + in_table, 1, mask=valid & (items != 0))
+        elif METHOD == "and":
+            tl.store(table + in_table, 0, mask=valid & (items == 0))
+        elif METHOD == "add":
+            wanted = valid
+            if values.dtype.is_ptr():  # equal addends give one result in any order, which merging would spoil
+                items, wanted = merge_with_leaders(in_table, items, valid)
+            add_atomically(table, in_table, items, wanted, span)
+        else:
+            update_by_swapping(table, in_table, items, valid, METHOD == "swap multiply")
+    assert_in_bounds(live, valid)

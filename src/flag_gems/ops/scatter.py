@@ -1,0 +1,119 @@
+"""scatter and scatter_add."""
+
+import logging
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..kernels.accumulate import plan_accumulate, plan_accumulate_scalar
+from ..kernels.write import plan_write
+from ..runtime.handoff import UnsupportedError
+from ..runtime.launch import skip
+from ..runtime.layout import Layout, describe, planner
+from .along_dim import access_along_dim, check_along_dim
+from .checks import Number, check_disjoint, check_operands, check_writable, prepare_out, scalar_bits, wrap_dim
+
+logger = logging.getLogger(__name__)
+
+
+def scatter(
+    inp: Tensor, dim: int, index: Tensor, src: Tensor | Number, reduce: str | None = None, *, out: Tensor | None = None
+) -> Tensor:
+    """A copy of `inp` with out[i, index[i, j, k], k] = src[i, j, k], for dim 1; `reduce` makes that += or *=."""
+    out = _scatter_copy("scatter", inp, dim, index, src, reduce, out)
+    logger.debug("GEMS SCATTER")
+    return out
+
+
+def scatter_(inp: Tensor, dim: int, index: Tensor, src: Tensor | Number, reduce: str | None = None) -> Tensor:
+    """`scatter`, in place."""
+    _scatter("scatter_", inp, dim, index, src, reduce)
+    logger.debug("GEMS SCATTER_")
+    return inp
+
+
+def scatter_add(inp: Tensor, dim: int, index: Tensor, src: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """A copy of `inp` with out[i, index[i, j, k], k] += src[i, j, k], for dim 1."""
+    out = _scatter_copy("scatter_add", inp, dim, index, src, "add", out)
+    logger.debug("GEMS SCATTER_ADD")
+    return out
+
+
+def scatter_add_(inp: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    """`scatter_add`, in place."""
+    _scatter("scatter_add_", inp, dim, index, src, "add")
+    logger.debug("GEMS SCATTER_ADD_")
+    return inp
+
+
+def _scatter_copy(
+    name: str, inp: Tensor, dim: int, index: Tensor, src: Tensor | Number, reduce: str | None, out: Tensor | None
+) -> Tensor:
+    if out is None:
+        out = inp.clone(memory_format=torch.contiguous_format)
+    else:
+        sources = [index, src] if isinstance(src, Tensor) else [index]
+        _check(name, Layout.of(inp), dim, Layout.of(index), Layout.of(src) if isinstance(src, Tensor) else None, reduce)
+        if not isinstance(src, Tensor) and index.numel():
+            scalar_bits(src, inp.dtype)  # an overflow must raise before the copy
+        prepare_out(name, out, inp.shape, inp, sources, twins=[inp])
+        out.copy_(inp)
+    _scatter(name, out, dim, index, src, reduce)
+    return out
+
+
+def _scatter(name: str, target: Tensor, dim: int, index: Tensor, src: Tensor | Number, reduce: str | None) -> None:
+    table, indices, ordered = target.data_ptr(), index.data_ptr(), torch.are_deterministic_algorithms_enabled()
+    if isinstance(src, Tensor):
+        values = src.data_ptr()
+        write, table_bytes, index_bytes, src_bytes = _plan(
+            name, describe(target), dim, describe(index), describe(src), reduce, (table | values) & 15, ordered
+        )
+        if -src_bytes < values - table < table_bytes:
+            check_disjoint(target, src)
+    else:
+        write, table_bytes, index_bytes, _ = _plan(
+            name, describe(target), dim, describe(index), None, reduce, 1, ordered
+        )
+        values = scalar_bits(src, target.dtype) if index_bytes else 0
+    if -index_bytes < indices - table < table_bytes:
+        check_disjoint(target, index)
+    write(table, values, (indices,))
+
+
+def _check(name: str, inp: Layout, dim: int, index: Layout, src: Layout | None, reduce: str | None) -> int:
+    """Returns `dim`, wrapped."""
+    check_operands(name, inp, index, src)
+    dim = wrap_dim(dim, inp)
+    check_along_dim(name, inp, dim, index, src)
+    if reduce not in (None, "add", "multiply"):
+        raise RuntimeError(f"{name}(): reduce argument must be either add or multiply, but got {reduce!r}")
+    return dim
+
+
+@planner
+def _plan(
+    name: str,
+    target: Layout,
+    dim: int,
+    index: Layout,
+    src: Layout | None,
+    reduce: str | None,
+    low_address_bits: int,
+    ordered: bool,
+) -> tuple[Callable[..., None], int, int, int]:
+    """The launch, and the bytes that the target, the index and the source span."""
+    dim = _check(name, target, dim, index, src, reduce)
+    check_writable(target)
+    write = skip
+    if index.numel:
+        # Order cannot matter when all values are the same, or when integers are added or multiplied.
+        if ordered and src and (reduce is None or target.dtype.is_floating_point):
+            raise UnsupportedError("deterministic mode")
+        access = access_along_dim(target, dim, index, src, low_address_bits)
+        if reduce == "add":
+            write = plan_accumulate(access) if src else plan_accumulate_scalar(access, ordered)
+        else:
+            write = plan_write(access, reduce, from_scalar=not src)
+    return write, target.span_bytes, index.span_bytes, src.span_bytes if src else 0

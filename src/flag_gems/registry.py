@@ -1,0 +1,42 @@
+"""The one table of what we replace. Each function takes the arguments of its aten overloads as they come."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from .ops.gather import gather, gather_backward
+from .ops.scatter import scatter, scatter_, scatter_add, scatter_add_
+from .runtime.device import device
+
+BACKEND = (device.upper(),)
+# PyTorch splits a composite into its parts at the autograd key, so a backend kernel alone would never see it.
+COMPOSITE = (f"Autograd{device.upper()}", *BACKEND)
+
+
+class Row(NamedTuple):
+    overload: str
+    function: Callable[..., Any]
+    dispatch_keys: tuple[str, ...] = BACKEND
+
+
+REGISTRY = (
+    Row("gather", gather),
+    Row("gather.out", gather),
+    Row("gather_backward", gather_backward, COMPOSITE),
+    Row("scatter.src", scatter),
+    Row("scatter.src_out", scatter),
+    Row("scatter.value", scatter),
+    Row("scatter.value_out", scatter),
+    Row("scatter.reduce", scatter),
+    Row("scatter.reduce_out", scatter),
+    Row("scatter.value_reduce", scatter),
+    Row("scatter.value_reduce_out", scatter),
+    Row("scatter_.src", scatter_),
+    Row("scatter_.value", scatter_),
+    Row("scatter_.reduce", scatter_),
+    Row("scatter_.value_reduce", scatter_),
+    Row("scatter_add", scatter_add),
+    Row("scatter_add.out", scatter_add),
+    Row("scatter_add_", scatter_add_),
+)
+
+NAMES = tuple(dict.fromkeys(row.function.__name__ for row in REGISTRY))

@@ -1,0 +1,57 @@
+"""Where the kernels run: a GPU, Triton's interpreter, or nowhere."""
+
+import functools
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+
+INTERPRETED: bool = bool(triton.knobs.runtime.interpret)
+# Unlike is_available(), this leaves CUDA uninitialised, so the importer can still fork.
+GPU_COUNT: int = 0 if INTERPRETED else torch.cuda.device_count()
+
+device: str = "cuda" if GPU_COUNT else "cpu"
+vendor_name: str = "amd" if torch.version.hip else "nvidia"
+
+TRITON_RELEASE = tuple(int(part) for part in triton.__version__.split(".")[:2])
+# The releases whose private launcher we know. Others get Triton's public launch, and no scratchpad.
+KNOWN_TRITON = (3, 6) <= TRITON_RELEASE <= (3, 9)
+HAS_SCRATCHPAD = KNOWN_TRITON and vendor_name == "nvidia"
+TRITONS_OWN_SHARED_BYTES = 2048
+
+
+def switched_off() -> bool:
+    """Whether FLAG_GEMS_DISABLE asks for native kernels everywhere."""
+    return os.environ.get("FLAG_GEMS_DISABLE", "").strip().lower() in ("1", "true", "yes", "on")
+
+
+def why_unavailable() -> str | None:
+    """Why no kernel can run in this process, or None if they can."""
+    if INTERPRETED or GPU_COUNT:
+        return None
+    cause = "PyTorch finds no GPU" if torch.backends.cuda.is_built() else "this PyTorch is built without GPU support"
+    return f"{cause}, and TRITON_INTERPRET=1 was not set before flag_gems was imported"
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """The facts about a device from which tile sizes and strategies follow."""
+
+    processors: int
+    cache_bytes: int
+    scratchpad_bytes: int  # what a program may ask of `shared_memory`; 0 where that is unavailable
+
+
+# Programs run one after another in the interpreter, so ask for few of them.
+INTERPRETER = Hardware(processors=2, cache_bytes=1 << 20, scratchpad_bytes=0)
+
+
+@functools.cache
+def hardware(where: torch.device) -> Hardware:
+    if where.type == "cpu":
+        return INTERPRETER
+    card: Any = torch.cuda.get_device_properties(where)
+    scratchpad = card.shared_memory_per_block_optin - TRITONS_OWN_SHARED_BYTES if HAS_SCRATCHPAD else 0
+    return Hardware(card.multi_processor_count, card.L2_cache_size, scratchpad)

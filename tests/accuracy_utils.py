@@ -1,0 +1,86 @@
+"""Upstream's test helpers, and ours for comparing any call with native."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
+
+import flag_gems
+
+from . import conftest
+
+DEVICE = flag_gems.device
+FLOAT_DTYPES = [torch.float16, torch.float32, torch.bfloat16]
+ALL_FLOAT_DTYPES = [*FLOAT_DTYPES, torch.float64]
+ALL_DTYPES = [*ALL_FLOAT_DTYPES, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+ROOT = Path(__file__).parents[1]
+
+aten = torch.ops.aten
+
+
+def to_reference(inp, upcast=False):
+    if inp is None:
+        return None
+    ref = inp.to("cpu") if conftest.TO_CPU else inp
+    return ref.to(torch.float64) if upcast else ref
+
+
+def gems_assert_close(res, ref, dtype, equal_nan=False, reduce_dim=1, atol=1e-4):
+    flag_gems.testing.assert_close(res.to(ref.device), ref, dtype, equal_nan, reduce_dim, atol)
+
+
+def gems_assert_equal(res, ref, equal_nan=False):
+    flag_gems.testing.assert_equal(res.to(ref.device), ref, equal_nan)
+
+
+def data(shape, dtype=torch.float32, limit=3):
+    """Small whole numbers, whose sums are exact in every dtype and in any order."""
+    return torch.randint(-limit, limit + 1, shape, device=DEVICE).to(dtype)
+
+
+def indices(bound, shape, dtype=torch.int64):
+    return torch.randint(bound, shape, device=DEVICE, dtype=dtype)
+
+
+def distinct_indices(bound, shape, dim):
+    """Each line along `dim` is the start of a random permutation of range(bound)."""
+    full = list(shape)
+    full[dim] = bound
+    return torch.rand(full, device=DEVICE).argsort(dim).narrow(dim, 0, shape[dim]).contiguous()
+
+
+def copy_with_layout(tensor, device):
+    if not isinstance(tensor, torch.Tensor):
+        return tensor
+    memory = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage())
+    return memory.to(device, copy=True).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def assert_like_native(function, *arguments):
+    """Our kernels give exactly what the CPU's native ones give, and change exactly the same memory."""
+    theirs = [copy_with_layout(argument, "cpu") for argument in arguments]
+    ours = [copy_with_layout(argument, getattr(argument, "device", None)) for argument in arguments]
+    expected = function(*theirs)
+    with flag_gems.use_gems(strict=True) as gems:
+        result = function(*ours)
+    assert gems.report(), "no operator of ours was reached"
+    gems_assert_equal(result, expected, equal_nan=True)
+    for mine, native in zip(ours, theirs, strict=True):
+        if isinstance(mine, torch.Tensor):
+            whole = [t.new_empty(0).set_(t.untyped_storage()) for t in (mine, native)]
+            gems_assert_equal(*whole, equal_nan=True)
+    return result
+
+
+def run_python(*arguments, script=None, check=True, **environment):
+    """Runs a fresh interpreter. A variable that is None is removed from its environment."""
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(ROOT)]), **environment}
+    if script:
+        arguments = ("-c", textwrap.dedent(script), *arguments)
+    env = {name: value for name, value in env.items() if value is not None}
+    done = subprocess.run([sys.executable, *arguments], env=env, capture_output=True, text=True, timeout=900)
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done

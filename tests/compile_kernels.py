@@ -1,0 +1,70 @@
+"""Compiles what a range of calls would launch, for the target named on the command line. It needs no GPU.
+
+Compiling and interpreting cannot share a process, so test_compile.py runs this in a fresh one.
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from flag_gems import registry as ops
+from flag_gems.runtime import device, interpreter, launch
+
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+
+
+class AbsentDriver:
+    def __init__(self, target):
+        self.get_current_target = lambda: target
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
+
+
+def call_operators(dtype):
+    def empty(*shape):
+        return torch.empty(shape, dtype=dtype)
+
+    def index(*shape):
+        return torch.empty(1, dtype=torch.int64).expand(shape)
+
+    table, src, dense_index = empty(64, 64), empty(32, 64), torch.empty(32, 64, dtype=torch.int32)
+    for where in (dense_index, index(32, 64)):
+        ops.gather(table, 0, where)
+        ops.scatter_add_(table, 0, where, src)
+    ops.scatter_(table, 0, dense_index, 1)
+    ops.scatter_(table, 0, dense_index, src, "multiply")
+    ops.gather_backward(src, table, 0, dense_index, False)
+    ops.gather_backward(src, empty(64, 2**16), 1, dense_index, False)
+    ops.scatter_add_(empty(8), 0, index(2**20), empty(2**20))
+
+
+def main(name):
+    target, compiled = TARGETS[name], []
+    triton.runtime.driver.set_active(AbsentDriver(target))
+    device.INTERPRETER = device.Hardware(132, 50 << 20, 200 << 10 if target.backend == "cuda" else 0)
+    launch.INTERPRETED = True
+
+    def compile_instead(call, *operands):
+        compiled.append(launch.compile_call(call))
+        if not any(kernel.name == compiled[-1].name for kernel in compiled[:-1]):
+            compiled.append(launch.compile_call(call._replace(reach=2**40)))
+        if call.scratchpad:
+            assert compiled[-1].metadata.shared <= device.TRITONS_OWN_SHARED_BYTES
+
+    interpreter.interpret = compile_instead
+    for dtype in (torch.bfloat16, torch.float32, torch.float64, torch.int8, torch.bool):
+        call_operators(dtype)
+    assembly = "".join(kernel.asm.get("ptx", "") for kernel in compiled)
+    instructions = sorted({word for word in assembly.split() if word.startswith(("ld.", "atom.", "red."))})
+    print(json.dumps({"kernels": sorted({kernel.name for kernel in compiled}), "instructions": instructions}))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,116 @@
+"""Bad input raises what native raises, and nothing is written."""
+
+import pytest
+import torch
+
+import flag_gems
+
+from .accuracy_utils import DEVICE, aten, data, gems_assert_equal, indices, run_python
+
+# Each takes a (4, 5) target, a (3, 5) index below 4, and a (3, 5) source.
+BAD_CALLS = {
+    "gather dim": (lambda x, i, s: x.gather(2, i), "Dimension out of range"),
+    "gather index dtype": (lambda x, i, s: x.gather(0, i.short()), "int32/int64"),
+    "gather rank": (lambda x, i, s: x.gather(0, i[0]), "same number of dimensions"),
+    "gather size": (lambda x, i, s: x[:, :2].gather(0, i), "no larger than self"),
+    "gather out dtype": (lambda x, i, s: torch.gather(x.double(), 0, i, out=s), "dtype"),
+    "gather out is input": (lambda x, i, s: torch.gather(x, 0, i, out=x[:3]), "single memory location"),
+    "gather out expanded": (lambda x, i, s: torch.gather(x, 0, i, out=s[:1].expand(3, 5)), "more than one element"),
+    "gather_backward size": (lambda x, i, s: aten.gather_backward(s[:2], x, 0, i, False), "no larger than src"),
+    "scatter dim": (lambda x, i, s: x.scatter_(-3, i, s), "Dimension out of range"),
+    "scatter src dtype": (lambda x, i, s: x.scatter_(0, i, s.double()), "dtype"),
+    "scatter src rank": (lambda x, i, s: x.scatter_(0, i, s[None]), "same number of dimensions"),
+    "scatter src size": (lambda x, i, s: x.scatter_add_(0, i, s[:, :4]), "no larger than src"),
+    "scatter reduce": (lambda x, i, s: x.scatter_(0, i, s, reduce="sum"), "add or multiply"),
+    "scatter overflow": (lambda x, i, s: x.scatter_(0, i, 1e300), "overflow"),
+    "scatter half overflow": (lambda x, i, s: x.half().scatter_(0, i, 1e5), "overflow"),
+    "scatter expanded": (lambda x, i, s: x[:1].expand(4, 5).scatter_(0, i, s), "more than one element"),
+    "scatter src is target": (lambda x, i, s: x.scatter_(0, i, x), "single memory location"),
+    "scatter src in target": (lambda x, i, s: x.scatter_add_(0, i, x[1:]), "single memory location"),
+    "scatter index is target": (lambda x, i, s: i.scatter_(1, i, 1), "single memory location"),
+    "scatter out shapes": (lambda x, i, s: torch.scatter(x + 1, 0, i[0], s, out=x), "same number of dimensions"),
+    "scatter out overflow": (lambda x, i, s: torch.scatter(x + 1, 0, i, 1e300, out=x), "overflow"),
+    "scatter out is src": (lambda x, i, s: torch.scatter_add(x + 1, 0, i, x, out=x), "single memory location"),
+}
+
+
+def operands():
+    return data((4, 5)), indices(4, (3, 5)), data((3, 5))
+
+
+@pytest.mark.parametrize("case", BAD_CALLS)
+def test_raises_natives_exception_type_before_writing(case):
+    call, message = BAD_CALLS[case]
+    with pytest.raises((RuntimeError, IndexError)) as native:
+        call(*operands())
+    tensors = operands()
+    before = [tensor.clone() for tensor in tensors]
+    with flag_gems.use_gems(strict=True), pytest.raises(native.type, match=message) as ours:
+        call(*tensors)
+    assert ours.type is native.type
+    assert any("flag_gems" in str(entry.path) for entry in ours.traceback), "PyTorch raised, not we"
+    gems_assert_equal(torch.cat([t.flatten() for t in tensors]), torch.cat([t.flatten() for t in before]))
+
+
+def test_resizing_out_does_not_destroy_an_input():
+    x, index, _ = operands()
+    with flag_gems.use_gems(), pytest.raises(RuntimeError, match="single memory location"):
+        torch.gather(x, 0, index, out=x)
+    assert x.shape == (4, 5)
+
+
+def test_nothing_can_index_an_empty_dimension():
+    x, index, _ = operands()
+    with flag_gems.use_gems(), pytest.raises(RuntimeError, match="out of bounds"):
+        x[:0].gather(0, index)
+
+
+@pytest.mark.gpu
+def test_mixed_devices():
+    x, index, src = operands()
+    for call in (
+        lambda: x.gather(0, index.cpu()),
+        lambda: x.cpu().gather(0, index),
+        lambda: x.scatter_add_(0, index, src.cpu()),
+        lambda: torch.gather(x, 0, index, out=src.cpu()),
+    ):
+        with flag_gems.use_gems(strict=True), pytest.raises(RuntimeError, match=r"Expected .* device"):
+            call()
+
+
+# Each indexes `x`, which has 4 rows, with `i`. The value is what native raises on the CPU.
+OUT_OF_RANGE = {
+    "x.gather(0, i[:, None])": RuntimeError,
+    "x.scatter_(0, i[:, None], 1.0)": RuntimeError,
+    "x.scatter_add_(0, i[:, None], x[:2].clone())": RuntimeError,
+    "x.scatter_(0, i[:, None], 2.0, reduce='multiply')": RuntimeError,
+    "torch.ops.aten.gather_backward(x[:2], x, 0, i[:, None], False)": RuntimeError,
+}
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="a device-side assert ends the process")
+@pytest.mark.parametrize("call", OUT_OF_RANGE)
+@pytest.mark.parametrize("bad", [4, -5, 2**32])
+def test_index_out_of_range_raises_in_the_interpreter(call, bad):
+    memory = torch.full((12, 2), 7.0)
+    with flag_gems.use_gems(strict=True), pytest.raises(OUT_OF_RANGE[call], match="out of bounds"):
+        eval(call, {"torch": torch, "x": memory[6:10], "i": torch.tensor([0, bad])})
+    assert (memory[:6] == 7).all()
+    assert (memory[10:] == 7).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("call", OUT_OF_RANGE)
+def test_index_out_of_range_is_a_device_side_assert(call):
+    # So far out of range that touching it would be an illegal access instead.
+    script = f"""
+        import torch, flag_gems
+        x, i = torch.ones(4, 2, device="cuda"), torch.tensor([0, 2**32 + 2**28], device="cuda")
+        with flag_gems.use_gems(strict=True):
+            {call}
+        torch.cuda.synchronize()
+    """
+    done = run_python(script=script, check=False)
+    assert "device-side assert" in done.stderr
+    assert "flag_gems" in done.stderr
+    assert "index out of bounds" in done.stderr

@@ -1,0 +1,80 @@
+"""`include` and `exclude`, as lists and as files."""
+
+import pytest
+
+import flag_gems
+from flag_gems.registry import NAMES
+
+
+def in_force(**filters):
+    with flag_gems.use_gems(**filters):
+        return flag_gems.all_registered_ops()
+
+
+def test_names_select_functions():
+    assert in_force(include=["scatter_"]) == ["scatter_"]
+    assert set(NAMES) - set(in_force(exclude=("scatter",))) == {"scatter"}
+    assert in_force(include={"gather"}, exclude=["gather"]) == ["gather"]
+    assert "gather" not in in_force(include=[], exclude=["gather"])
+    assert in_force(include="default") == in_force(exclude="default") == list(NAMES)
+
+
+def test_unknown_names_warn_once_with_the_nearest():
+    upstream_only = [f"op{number}" for number in range(300)]
+    with pytest.warns(UserWarning, match=r"'gahter' \(did you mean 'gather'\?\).* and 291 more") as caught:
+        assert in_force(include=[*upstream_only, "gahter", "scatter"]) == ["scatter"]
+    assert [warning.filename for warning in caught] == [__file__]
+    with pytest.warns(UserWarning, match="softmax"):
+        assert in_force(include=["softmax"]) == []
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"include:\n  - gather\n  - scatter\nexclude:\n  - gather\n",
+        b"\xef\xbb\xbfinclude:\r\n- gather  # hot\r\n-\r\n- 'scatter '\r\n",
+        "include: [gather, scatter]".encode("utf-16"),
+        b"- gather\n- scatter",
+        b"# caf\xe9\ninclude:\n\t- gather\n\t- scatter\n",
+    ],
+)
+def test_files_as_people_save_them(tmp_path, content):
+    path = tmp_path / "ops.yaml"
+    path.write_bytes(content)
+    assert in_force(include=str(path)) == in_force(include=path) == ["gather", "scatter"]
+
+
+def test_a_file_without_the_list_that_was_asked_for_warns(tmp_path):
+    path = tmp_path / "ops.yaml"
+    path.write_text("exclude: [gather]")
+    assert "gather" not in in_force(exclude=path)
+    with pytest.warns(UserWarning, match="no 'include:' list"):
+        assert in_force(include=path) == list(NAMES)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("include: [gather", "not valid YAML"),
+        ("", "holds nothing"),
+        ("incldue: [gather]", "incldue"),
+        ("include: gather", "must be a list"),
+        ("include: [{gather: 1}]", "must be a list"),
+    ],
+)
+def test_a_broken_file_is_named_with_the_cause(tmp_path, content, cause):
+    path = tmp_path / "broken.yaml"
+    path.write_text(content)
+    with pytest.raises(ValueError, match=rf"broken\.yaml.*{cause}"):
+        flag_gems.use_gems(include=path)
+
+
+def test_other_mistakes():
+    with pytest.raises(FileNotFoundError, match=r"missing\.yaml: No such file"):
+        flag_gems.use_gems(exclude="missing.yaml")
+    with pytest.raises(FileNotFoundError, match=r"pass \['gather'\]"):
+        flag_gems.use_gems(include="gather")
+    with pytest.raises(TypeError, match="as strings"):
+        flag_gems.use_gems(include=[flag_gems.gather])
+    with pytest.raises(TypeError, match="not both"):
+        flag_gems.use_gems(exclude=[], unused=[])

@@ -1,0 +1,45 @@
+"""Prints the path of a Python that can run a make target, and first sets one up in .venv if need be."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+VENV_PYTHON = ROOT / ".venv" / "bin" / "python"
+
+RUN = ["torch", "triton", "numpy", "yaml", "tabulate"]
+TEST = [*RUN, "pytest", "pytest_cov", "xdist", "hypothesis"]
+MODULES = {"run": RUN, "test": TEST, "dev": [*TEST, "ruff", "mypy"]}
+
+
+def has(python: str | Path, modules: list[str]) -> bool:
+    probe = "import importlib.util, sys; sys.exit(not all(map(importlib.util.find_spec, sys.argv[1:])))"
+    return os.path.exists(python) and subprocess.run([python, "-c", probe, *modules]).returncode == 0
+
+
+def set_up(extra: str) -> None:
+    borrows_torch = has(sys.executable, ["torch", "triton"])
+    print(f"Setting up .venv with {'your' if borrows_torch else 'pinned'} torch and triton", file=sys.stderr)
+    venv.create(ROOT / ".venv", with_pip=True, symlinks=True)
+    if borrows_torch:  # --system-site-packages would miss them if this Python is itself in a venv
+        packages = Path(sysconfig.get_path("purelib", "posix_prefix", vars={"base": ROOT / ".venv"}))
+        (packages / "borrowed.pth").write_text("\n".join(path for path in sys.path if path.endswith("-packages")))
+    pins = [] if borrows_torch else ["--constraint", "constraints.txt"]
+    project = "." if extra == "run" else f".[{extra}]"
+    subprocess.run([VENV_PYTHON, "-m", "pip", "install", *pins, "-e", project], cwd=ROOT, stdout=sys.stderr, check=True)
+
+
+def main(extra: str) -> None:
+    if has(sys.executable, MODULES[extra]):
+        print(sys.executable)
+        return
+    if not has(VENV_PYTHON, MODULES[extra]):
+        set_up(extra)
+    print(VENV_PYTHON)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
