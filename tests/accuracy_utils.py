@@ -1,5 +1,6 @@
 """Upstream's test helpers, and ours for comparing any call with native."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -50,6 +51,15 @@ def distinct_indices(bound, shape, dim):
     full = list(shape)
     full[dim] = bound
     return torch.rand(full, device=DEVICE).argsort(dim).narrow(dim, 0, shape[dim]).contiguous()
+
+
+@contextlib.contextmanager
+def determinism(on):
+    torch.use_deterministic_algorithms(on)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def copy_with_layout(tensor, device):

@@ -42,7 +42,18 @@ def call_operators(dtype):
     ops.scatter_(table, 0, dense_index, src, "multiply")
     ops.gather_backward(src, table, 0, dense_index, False)
     ops.gather_backward(src, empty(64, 2**16), 1, dense_index, False)
-    ops.scatter_add_(empty(8), 0, index(2**20), empty(2**20))
+    ops.index_add_(empty(8), 0, index(2**20), empty(2**20), alpha=2)
+    ops.index_add_(table, 0, index(32), src, alpha=2)
+    ops.index(table, [index(4, 1), index(5)])
+    for mask in (torch.empty(64, dtype=torch.bool), torch.empty(64, 64, dtype=torch.bool)):
+        ops.index_put_(table, [mask], torch.zeros(()))
+    if dtype.is_floating_point:
+        ops.embedding_dense_backward(empty(1, 64).expand(5000, 64), index(5000), 2**17, 0, True)
+    torch.use_deterministic_algorithms(True)
+    ops.scatter_(table, 0, dense_index, src)
+    ops.scatter_(table, 0, dense_index, src, "multiply")
+    torch.use_deterministic_algorithms(False)
+    ops.index_put_(empty(2**17, 2), [index(2**17)], empty(2), True)
 
 
 def main(name):

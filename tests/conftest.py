@@ -56,13 +56,6 @@ def _seed():
     random.seed(0)
 
 
-@pytest.fixture
-def deterministic():
-    torch.use_deterministic_algorithms(True)
-    yield
-    torch.use_deterministic_algorithms(False)
-
-
 def _package_modules():
     return [module for name, module in list(sys.modules.items()) if name.startswith("flag_gems.")]
 
@@ -80,6 +73,15 @@ def replan(monkeypatch):
     forget_plans()
     yield monkeypatch
     forget_plans()
+
+
+@pytest.fixture
+def with_scratchpad(replan):
+    """Lets the interpreter run the kernels that use shared memory. A GPU needs no help."""
+    if not ON_GPU:
+        from . import scratchpad
+
+        scratchpad.install(replan)
 
 
 class Launches(list):

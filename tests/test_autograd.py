@@ -16,6 +16,12 @@ FUNCTIONS = {
     "scatter_add": lambda x, s, i: x.scatter_add(0, i, s),
     "scatter_add_": lambda x, s, i: x.clone().scatter_add_(0, i, s),
     "gather_backward": lambda x, s, i: aten.gather_backward(s, x, 0, i, False) * x,
+    "index": lambda x, s, i: x[i, i.flip(0)] * s,
+    "index_put": lambda x, s, i: x.index_put((i, i.flip(0)), s, accumulate=True),
+    "index_put_": lambda x, s, i: x.clone().index_put_((i[0],), s[:2, :1]),
+    "index_add": lambda x, s, i: x.index_add(1, i[0], s, alpha=0.5),
+    "index_select": lambda x, s, i: x.index_select(1, i[0]) * s,
+    "embedding": lambda x, s, i: torch.nn.functional.embedding(i, x) * s[..., None],
 }
 
 

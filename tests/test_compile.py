@@ -16,7 +16,8 @@ from .accuracy_utils import DEVICE, ROOT, assert_like_native, aten, data, gems_a
 def test_every_kernel_compiles(target):
     done = run_python("-m", "tests.compile_kernels", target, TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES="")
     found = json.loads(done.stdout.splitlines()[-1])
-    source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
+    nvidia_only = ["radix_sort.py"] if target == "gfx942" else []  # AMD takes torch.sort instead
+    source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py") if path.name not in nvidia_only)
     assert found["kernels"] == sorted(re.findall(r"@triton\.jit\ndef (\w+_kernel)\(", source))
     if target == "sm_90":  # a lost alignment hint changes no result, only the speed
         for wanted in (r"ld\.global.*\.v4", r"(atom|red)\.global.*v4\.f32", r"(atom|red)\.global.*(v2\.bf16|bf16x2)"):
@@ -30,6 +31,10 @@ BY_LENGTH = {
     "gather_backward": lambda x, i, s: aten.gather_backward(s.t(), x, 1, i.expand(24, -1), False),
     "scatter": lambda x, i, s: x[0].scatter_(0, i, 1.0),
     "scatter_add": lambda x, i, s: x.scatter_add_(0, i[:, None].expand_as(s), s),
+    "index": lambda x, i, s: x[i],
+    "index_put": lambda x, i, s: x.index_put_((i,), s, accumulate=True),
+    "index_add": lambda x, i, s: x.index_add_(0, i, s),
+    "embedding_backward": lambda x, i, s: aten.embedding_dense_backward(s, i, 40, 3, False),
 }
 
 

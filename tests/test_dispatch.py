@@ -159,6 +159,8 @@ def test_entering_and_leaving_while_other_threads_run_operators():
             except BaseException as failure:
                 failures.append(failure)
 
+        with flag_gems.use_gems():  # compiles, which would outlast the loop below
+            torch.ops.aten.gather_backward(x.gather(0, index), x, 0, index, False)
         before = torch._C._dispatch_dump("aten::gather")
         threads = [threading.Thread(target=work) for _ in range(3)]
         for thread in threads:

@@ -31,6 +31,31 @@ BAD_CALLS = {
     "scatter out shapes": (lambda x, i, s: torch.scatter(x + 1, 0, i[0], s, out=x), "same number of dimensions"),
     "scatter out overflow": (lambda x, i, s: torch.scatter(x + 1, 0, i, 1e300, out=x), "overflow"),
     "scatter out is src": (lambda x, i, s: torch.scatter_add(x + 1, 0, i, x, out=x), "single memory location"),
+    "index too many": (lambda x, i, s: aten.index(x, [i, i, i]), "too many indices"),
+    "index dtype": (lambda x, i, s: x[s], "must be long, int, byte or bool"),
+    "index broadcast": (lambda x, i, s: x[i, i[0, :2]], "could not be broadcast"),
+    "index mask shape": (lambda x, i, s: x[s > 0], "shape of the mask"),
+    "index empty dim": (lambda x, i, s: x[:0][i], "dimension with size 0"),
+    "index out is input": (lambda x, i, s: aten.index(x, [i[0, :4]], out=x), "single memory location"),
+    "index_put dtype": (lambda x, i, s: x.index_put_((i[:, 0],), s.double()), "dtypes match"),
+    "index_put shape": (lambda x, i, s: x.index_put_((i[0],), s), "cannot be broadcast"),
+    "index_put mask shape": (lambda x, i, s: x.__setitem__(s > 0, 1.0), "shape of the mask"),
+    "index_put values in target": (lambda x, i, s: x.index_put_((i[:, 0],), x[1:], True), "single memory location"),
+    "index_put index is target": (lambda x, i, s: i.index_put_((i[0],), i[0].clone()), "single memory location"),
+    "index_select dim": (lambda x, i, s: x.index_select(2, i[0]), "Dimension out of range"),
+    "index_select rank": (lambda x, i, s: x.index_select(0, i), "vector"),
+    "index_select dtype": (lambda x, i, s: x.index_select(0, s[0]), "int32/int64"),
+    "index_select scalar": (lambda x, i, s: x[0, 0].index_select(0, i[0]), "only 1 value"),
+    "index_select out is input": (lambda x, i, s: torch.index_select(x, 0, i[0, :4], out=x), "single memory"),
+    "index_add rank": (lambda x, i, s: x.index_add_(0, i, s), "vector"),
+    "index_add count": (lambda x, i, s: x.index_add_(0, i[0], s), "number of indices"),
+    "index_add shape": (lambda x, i, s: x.index_add_(0, i[:, 0], s[:, :4]), "shape of self"),
+    "index_add dtype": (lambda x, i, s: x.index_add_(0, i[:, 0], s.double()), "same dtype"),
+    "index_add src in target": (lambda x, i, s: x.index_add_(0, i[:, 0], x[1:]), "single memory location"),
+    "index_add expanded": (lambda x, i, s: x[:1].expand(4, 5).index_add_(0, i[:, 0], s), "more than one element"),
+    "embedding rank": (lambda x, i, s: aten.embedding(x[0], i), "2-D"),
+    "embedding dtype": (lambda x, i, s: aten.embedding(x, s), "int32/int64"),
+    "embedding_backward shape": (lambda x, i, s: aten.embedding_dense_backward(s, i, 4, -1, False), "shape"),
 }
 
 
@@ -73,8 +98,11 @@ def test_mixed_devices():
         lambda: x.cpu().gather(0, index),
         lambda: x.scatter_add_(0, index, src.cpu()),
         lambda: torch.gather(x, 0, index, out=src.cpu()),
+        lambda: x.cpu()[index],
+        lambda: x.index_put_((index[:, 0],), src.cpu()),
+        lambda: x.index_add_(0, index[:, 0].cpu(), src),
     ):
-        with flag_gems.use_gems(strict=True), pytest.raises(RuntimeError, match=r"Expected .* device"):
+        with flag_gems.use_gems(strict=True), pytest.raises(RuntimeError, match="device"):
             call()
 
 
@@ -85,6 +113,11 @@ OUT_OF_RANGE = {
     "x.scatter_add_(0, i[:, None], x[:2].clone())": RuntimeError,
     "x.scatter_(0, i[:, None], 2.0, reduce='multiply')": RuntimeError,
     "torch.ops.aten.gather_backward(x[:2], x, 0, i[:, None], False)": RuntimeError,
+    "x[i]": IndexError,
+    "x.index_select(0, i)": IndexError,
+    "x.index_add_(0, i, x[:2].clone())": IndexError,
+    "x.index_put_((i,), x[:2].clone(), True)": IndexError,
+    "torch.ops.aten.embedding_dense_backward(x[:2], i, 4, -1, False)": IndexError,
 }
 
 

@@ -5,7 +5,16 @@ import torch
 
 import flag_gems
 
-from .accuracy_utils import DEVICE, assert_like_native, aten, data, distinct_indices, gems_assert_equal, indices
+from .accuracy_utils import (
+    DEVICE,
+    assert_like_native,
+    aten,
+    data,
+    determinism,
+    distinct_indices,
+    gems_assert_equal,
+    indices,
+)
 
 
 def wide(index, like):
@@ -20,9 +29,17 @@ ADD_ROWS = {
     "gather_backward": lambda table, index, src: table.add_(
         aten.gather_backward(src, table, 0, wide(index, src), False)
     ),
+    "index_add_": lambda table, index, src: table.index_add_(0, index, src),
+    "index_put_": lambda table, index, src: table.index_put_((index,), src, accumulate=True),
+    "embedding_backward": lambda table, index, src: table.add_(
+        aten.embedding_dense_backward(src.to(torch.result_type(src, 1.0)), index, len(table), -1, False).to(src.dtype)
+    ),
 }
 READ_ROWS = {
     "gather": lambda table, index: table.gather(0, index.view(-1, 1).expand(-1, table.shape[1])),
+    "index_select": lambda table, index: table.index_select(0, index),
+    "embedding": lambda table, index: aten.embedding(table, index),
+    "index": lambda table, index: table[index],
 }
 adds_rows = pytest.mark.parametrize("add", ADD_ROWS.values(), ids=ADD_ROWS)
 reads_rows = pytest.mark.parametrize("read", READ_ROWS.values(), ids=READ_ROWS)
@@ -32,11 +49,14 @@ def tensor(values, dtype=None):
     return torch.tensor(values, dtype=dtype, device=DEVICE)
 
 
-def test_gradients_past_65535_lines():
+@pytest.mark.parametrize(
+    "diagonal", [lambda x: x[:, [0, 1], [0, 1]], lambda x: x.gather(2, tensor([[0], [1]]).expand(len(x), 2, 1))]
+)
+def test_gradients_past_65535_lines(diagonal):
     """pytorch 22843"""
     x = torch.randn(65537, 2, 2, device=DEVICE, requires_grad=True)
     with flag_gems.use_gems(strict=True):
-        x.gather(2, tensor([[[0], [1]]]).expand(65537, 2, 1)).sum().backward()
+        diagonal(x).sum().backward()
     gems_assert_equal(x.grad, torch.eye(2, device=DEVICE).expand_as(x))
 
 
@@ -66,9 +86,10 @@ def test_int32_index_at_an_offset_over_2_31(read):
     index, rows = tensor([16384, 24900], torch.int32), data((2, 64), torch.int8)
     with flag_gems.use_gems(strict=True):
         table.scatter_(0, wide(index, rows), rows)
+        table.index_add_(0, index, rows).index_put_((index,), rows, accumulate=True)
         found = read(table, index)
-    gems_assert_equal(found, rows)
-    gems_assert_equal(table[24900], rows[1])
+    gems_assert_equal(found, 3 * rows)
+    gems_assert_equal(table[24900], 3 * rows[1])
 
 
 @pytest.mark.gpu
@@ -116,17 +137,20 @@ def test_clustered_half_precision_atomics(reach):
 
 
 @adds_rows
-@pytest.mark.usefixtures("deterministic")
+@determinism(True)
 def test_deterministic_mode_repeats_bit_for_bit(add):
     """pytorch_geometric 446"""
-    index, src = indices(7, (600,)), torch.randn(600, 3, device=DEVICE)
-    with flag_gems.use_gems():
+    count = 300_000 if DEVICE == "cuda" else 70
+    index, src = indices(7, (count,)), torch.randn(count, 3, device=DEVICE)
+    with flag_gems.use_gems(strict=True):
         results = [add(src.new_zeros(7, 3), index, src) for _ in range(10)]
     assert all(torch.equal(result, results[0]) for result in results)
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="a device-side assert ends the process")
-@pytest.mark.parametrize("name", ["scatter_add_", "gather_backward", "gather"])
+@pytest.mark.parametrize(
+    "name", ["scatter_add_", "gather_backward", "index_add_", "gather", "index_select", "embedding"]
+)
 def test_negative_index_is_an_error(name):
     """pytorch 187463"""
     arguments = (data((3, 2)), tensor([-1]))
@@ -134,11 +158,22 @@ def test_negative_index_is_an_error(name):
         READ_ROWS[name](*arguments) if name in READ_ROWS else ADD_ROWS[name](*arguments, data((1, 2)))
 
 
+def test_negative_index_wraps_in_advanced_indexing():
+    """pytorch 187463"""
+    x = tensor([1, 2, 3])
+    with flag_gems.use_gems(strict=True):
+        x[tensor([-1])] = x[tensor([-3])]
+        x.index_put_((tensor([-2, 1]),), tensor([10, 20]), accumulate=True)
+    assert x.tolist() == [1, 32, 1]
+
+
 def test_zero_dim_operands():
     """pytorch 39227"""
     with flag_gems.use_gems(strict=True):
         result = tensor([0.0] * 3).scatter_add_(0, tensor(0), tensor(1.0)).scatter_add_(0, tensor(0), tensor(1.0))
-    assert result.tolist() == [2, 0, 0]
+        put = tensor([0.0] * 3).index_put_((tensor([0, 0]),), tensor(1.0), accumulate=True)
+        added = tensor([0.0] * 3).index_add_(0, tensor(0), tensor([2.0]))
+    assert result.tolist() == put.tolist() == added.tolist() == [2, 0, 0]
 
 
 @adds_rows

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -92,12 +94,20 @@ def test_resizing_a_filled_out_warns():
     ],
 )
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
-@pytest.mark.parametrize("fused", [True, False])
-def test_backward_on_both_paths(shape, dim, index_shape, dtype, fused, launches, replan):
+@pytest.mark.parametrize("path", ["scratchpad", "fused", "fill, then add"])
+def test_backward_on_every_path(shape, dim, index_shape, dtype, path, launches, replan, request):
+    fused, choose_tile = path != "fill, then add", tile_sums.choose_tile
     replan.setattr(tile_sums, "fusing_pays", lambda *_: fused)
+    if path == "scratchpad":
+        request.getfixturevalue("with_scratchpad")
+    else:
+        replan.setattr(
+            tile_sums, "choose_tile", lambda sums, card: choose_tile(sums, replace(card, scratchpad_bytes=0))
+        )
     torch.full(shape, torch.nan, dtype=dtype, device=DEVICE)  # poisons the memory that the result will get
     assert_backward_like_native(shape, dim, indices(shape[dim], index_shape), dtype)
     assert launches.kernels == ["tile_sums_kernel" if fused else "write_kernel"]
+    assert bool(launches[0].scratchpad) == (path == "scratchpad" and dtype != torch.float64)
 
 
 @pytest.mark.gpu

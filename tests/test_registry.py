@@ -4,11 +4,12 @@ import logging
 
 import pytest
 import torch
+from torch.nn import functional
 
 import flag_gems
 from flag_gems.registry import NAMES, REGISTRY
 
-from .accuracy_utils import aten, data, distinct_indices, gems_assert_equal
+from .accuracy_utils import assert_like_native, aten, data, distinct_indices, gems_assert_equal
 
 
 def gradient(function, x):
@@ -37,6 +38,19 @@ PLAIN_CALLS = {
     "scatter_add": lambda x, i, s, o: x.scatter_add(0, i, s),
     "scatter_add.out": lambda x, i, s, o: torch.scatter_add(x, 0, i, s, out=o),
     "scatter_add_": lambda x, i, s, o: x.scatter_add_(0, i, s),
+    "index.Tensor": lambda x, i, s, o: x[i],
+    "index.Tensor_out": lambda x, i, s, o: aten.index(x, [i[0]], out=o),
+    "index_put": lambda x, i, s, o: x.index_put((i[0],), s, accumulate=True),
+    "index_put_": lambda x, i, s, o: x.__setitem__(i[:, 0], s) or x,
+    "_index_put_impl_": lambda x, i, s, o: gradient(lambda x: x[i], x),
+    "index_add": lambda x, i, s, o: x.index_add(0, i[0], s),
+    "index_add.out": lambda x, i, s, o: torch.index_add(x, 1, i[0], s, alpha=2, out=o),
+    "index_add_": lambda x, i, s, o: x.index_add_(0, i[0], s),
+    "index_select": lambda x, i, s, o: x.index_select(1, i[0]),
+    "index_select.out": lambda x, i, s, o: torch.index_select(x, 0, i[0], out=o),
+    "embedding": lambda x, i, s, o: functional.embedding(i, x),
+    "embedding_backward": lambda x, i, s, o: gradient(lambda x: functional.embedding(i, x), x),
+    "embedding_dense_backward": lambda x, i, s, o: gradient(lambda x: functional.embedding(i, x), x),
 }
 LOG_LINES = {
     "gather": ("gather", "GEMS GATHER"),
@@ -45,6 +59,16 @@ LOG_LINES = {
     "scatter_": ("scatter", "GEMS SCATTER_"),
     "scatter_add": ("scatter", "GEMS SCATTER_ADD"),
     "scatter_add_": ("scatter", "GEMS SCATTER_ADD_"),
+    "index": ("index", "GEMS INDEX"),
+    "index_put": ("index_put", "GEMS INDEX PUT"),
+    "index_put_": ("index_put", "GEMS INDEX PUT_"),
+    "_index_put_impl_": ("index_put", "GEMS _INDEX_PUT_IMPL_"),
+    "index_add": ("index_add", "GEMS INDEX ADD"),
+    "index_add_": ("index_add", "GEMS INDEX ADD_"),
+    "index_select": ("index_select", "GEMS INDEX SELECT"),
+    "embedding": ("embedding", "GEMS EMBEDDING FORWARD"),
+    "embedding_backward": ("embedding", "GEMS EMBEDDING BACKWARD"),
+    "embedding_dense_backward": ("embedding", "GEMS: embedding_dense_backward"),
 }
 
 
@@ -61,7 +85,7 @@ def test_a_plain_call_reaches_our_kernel(row, launches, caplog):
     with caplog.at_level(logging.DEBUG, "flag_gems"), flag_gems.use_gems(include=[name], strict=True) as gems:
         result = call(*arguments)
     file, line = LOG_LINES[name]
-    assert [(r.name, r.funcName, r.message) for r in caplog.records] == [(f"flag_gems.ops.{file}", name, line)]
+    assert [(r.name, r.message) for r in caplog.records if r.funcName == name] == [(f"flag_gems.ops.{file}", line)]
     assert launches
     assert gems.report() == {name: {"gems": 1, "native": 0, "reasons": {}}}
     gems_assert_equal(result, expected)
@@ -78,7 +102,21 @@ def test_every_operator_can_be_called_by_name(name):
 def test_no_overload_is_left_out(name):
     ours = {row.overload for row in REGISTRY if row.function.__name__ == name}
     overloads = {f"{name}.{overload}".removesuffix(".default") for overload in getattr(aten, name).overloads()}
-    assert ours == {key for key in overloads if "dimname" not in key}
+    known = {key for key in overloads if torch._C._dispatch_has_kernel(f"aten::{key}") and "dimname" not in key}
+    assert known - ours == COMPOSED_BY_PYTORCH.keys() & known
+
+
+# PyTorch computes these with the functional overload, and copies the result.
+COMPOSED_BY_PYTORCH = {
+    "index_put.out": lambda x, i, s, o: aten.index_put(x, [i[:, 0]], s, out=o),
+    "embedding.out": lambda x, i, s, o: aten.embedding(x, i[0], out=o),
+    "embedding_dense_backward.out": lambda x, i, s, o: aten.embedding_dense_backward(s, i[0], 4, -1, False, out=o),
+}
+
+
+@pytest.mark.parametrize("overload", COMPOSED_BY_PYTORCH)
+def test_composed_overloads_reach_our_kernels(overload):
+    assert_like_native(COMPOSED_BY_PYTORCH[overload], *operands())
 
 
 def test_direct_calls_take_upstreams_arguments(launches):

@@ -22,16 +22,36 @@ scatter = _publish(_registry.scatter)
 scatter_ = _publish(_registry.scatter_)
 scatter_add = _publish(_registry.scatter_add)
 scatter_add_ = _publish(_registry.scatter_add_)
+index = _publish(_registry.index)
+index_put = _publish(_registry.index_put)
+index_put_ = _publish(_registry.index_put_)
+_index_put_impl_ = _publish(_registry._index_put_impl_)
+index_add = _publish(_registry.index_add)
+index_add_ = _publish(_registry.index_add_)
+index_select = _publish(_registry.index_select)
+embedding = _publish(_registry.embedding)
+embedding_backward = _publish(_registry.embedding_backward)
+embedding_dense_backward = _publish(_registry.embedding_dense_backward)
 
 __all__ = [
     "FallbackError",
+    "_index_put_impl_",
     "all_registered_keys",
     "all_registered_ops",
     "device",
     "disable",
+    "embedding",
+    "embedding_backward",
+    "embedding_dense_backward",
     "enable",
     "gather",
     "gather_backward",
+    "index",
+    "index_add",
+    "index_add_",
+    "index_put",
+    "index_put_",
+    "index_select",
     "only_enable",
     "ops",
     "scatter",

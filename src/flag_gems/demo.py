@@ -20,6 +20,7 @@ def _calls(rows: int, width: int) -> dict[str, Callable[[Tensor], Tensor]]:
     src = torch.randint(-3, 4, (rows // 2, width), device=device).float()
     index = torch.randint(rows, src.shape, device=device)
     distinct = torch.rand(rows, width, device=device).argsort(0)[: rows // 2].contiguous()
+    picks, distinct_picks = index[:, 0].contiguous(), distinct[:, 0].contiguous()
     return {
         "gather": lambda x: x.gather(0, index),
         "gather_backward": lambda x: aten.gather_backward(src, x, 0, index, False),
@@ -27,6 +28,16 @@ def _calls(rows: int, width: int) -> dict[str, Callable[[Tensor], Tensor]]:
         "scatter_": lambda x: x.scatter_(0, distinct, src),
         "scatter_add": lambda x: x.scatter_add(0, index, src),
         "scatter_add_": lambda x: x.scatter_add_(0, index, src),
+        "index": lambda x: x[picks],
+        "index_put": lambda x: x.index_put((picks,), src, accumulate=True),
+        "index_put_": lambda x: x.index_put_((distinct_picks,), src),
+        "_index_put_impl_": lambda x: aten._index_put_impl_(x, [picks], src, True),
+        "index_add": lambda x: x.index_add(0, picks, src),
+        "index_add_": lambda x: x.index_add_(0, picks, src, alpha=2),
+        "index_select": lambda x: x.index_select(0, picks),
+        "embedding": lambda x: torch.nn.functional.embedding(picks, x),
+        "embedding_backward": lambda x: aten.embedding_backward(src, picks, rows, -1, False, False),
+        "embedding_dense_backward": lambda x: aten.embedding_dense_backward(src, picks, rows, 0, False),
     }
 
 

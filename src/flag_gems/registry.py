@@ -3,7 +3,12 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from .ops.embedding import embedding, embedding_backward, embedding_dense_backward
 from .ops.gather import gather, gather_backward
+from .ops.index import index
+from .ops.index_add import index_add, index_add_
+from .ops.index_put import _index_put_impl_, index_put, index_put_
+from .ops.index_select import index_select
 from .ops.scatter import scatter, scatter_, scatter_add, scatter_add_
 from .runtime.device import device
 
@@ -37,6 +42,19 @@ REGISTRY = (
     Row("scatter_add", scatter_add),
     Row("scatter_add.out", scatter_add),
     Row("scatter_add_", scatter_add_),
+    Row("index.Tensor", index),
+    Row("index.Tensor_out", index),
+    Row("index_put", index_put),
+    Row("index_put_", index_put_),
+    Row("_index_put_impl_", _index_put_impl_),
+    Row("index_add", index_add),
+    Row("index_add.out", index_add),
+    Row("index_add_", index_add_),
+    Row("index_select", index_select),
+    Row("index_select.out", index_select),
+    Row("embedding", embedding),
+    Row("embedding_backward", embedding_backward, COMPOSITE),
+    Row("embedding_dense_backward", embedding_dense_backward),
 )
 
 NAMES = tuple(dict.fromkeys(row.function.__name__ for row in REGISTRY))

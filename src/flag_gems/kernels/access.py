@@ -39,6 +39,11 @@ class Access(NamedTuple):
     indices: tuple[Index, ...]
     # Bytes, up to VECTOR_BYTES, that divide the addresses of both the table and the values.
     alignment: int
+    wraps: bool = False  # whether negative indices count from the end
+
+    @property
+    def index_dtypes(self) -> tuple[torch.dtype, ...]:
+        return tuple([index.dtype for index in self.indices])
 
     @property
     def positions(self) -> int:
@@ -49,6 +54,12 @@ class Access(NamedTuple):
         """How many elements of the table the access can reach."""
         sizes = [axis.size for axis in self.axes if axis.table] + [index.bound for index in self.indices]
         return math.prod(sizes)
+
+    @property
+    def row_bytes(self) -> int:
+        """How many adjacent bytes of the table share an index."""
+        axes = coalesce([axis for axis in self.axes if axis.table and not any(axis.indices)])
+        return self.table.dtype.itemsize * (axes[0].size if axes and axes[0].table == 1 else 1)
 
     @property
     def reach(self) -> int:
@@ -64,8 +75,15 @@ def alignment_of(low_address_bits: int) -> int:
 
 def coalesce(axes: Iterable[Axis]) -> list[Axis]:
     """The same positions on as few axes as possible, the fastest-moving one first."""
+    return merge_neighbours(sorted(axes, key=_slowness))
+
+
+def merge_neighbours(axes: Iterable[Axis]) -> list[Axis]:
+    """As `coalesce`, for axes that come fastest first and must keep their order."""
     merged: list[Axis] = []
-    for axis in sorted([axis for axis in axes if axis.size != 1], key=_slowness):
+    for axis in axes:
+        if axis.size == 1:
+            continue
         if merged:
             size, table, values, indices = merged[-1]
             if axis[1:] == (table * size, values * size, tuple([stride * size for stride in indices])):
@@ -79,20 +97,27 @@ def _slowness(axis: Axis) -> int:
     return axis.values or max(axis.indices, default=0) or axis.table
 
 
-def vector_length(access: Access, axes: list[Axis]) -> int:
-    """How many neighbours share an index and can move in one aligned instruction."""
+def vectorize(access: Access, axes: list[Axis]) -> int:
+    """How many neighbours on the first of `axes` share an index and can move at once. It then counts vectors."""
     if not axes or axes[0].table != 1 or axes[0].values != 1 or any(axes[0].indices):
         return 1
     starts = [index.step for index in access.indices]
     for axis in axes[1:]:
         starts += axis.table, axis.values
-    return math.gcd(access.alignment // access.table.dtype.itemsize or 1, axes[0].size, *starts)
+    vector = math.gcd(access.alignment // access.table.dtype.itemsize or 1, axes[0].size, *starts)
+    axes[0] = Axis(axes[0].size // vector, vector, vector, axes[0].indices)
+    return vector
+
+
+def strides_of(axes: Iterable[Axis]) -> tuple[tuple[int, ...], ...]:
+    """The table's strides, the values', and each index's."""
+    return tuple(zip(*[(axis.table, axis.values, *axis.indices) for axis in axes], strict=True))
 
 
 class Tiling(NamedTuple):
     programs: int
     vector: int
-    scalars: tuple[Any, ...]  # the `tiles`, `strides` and `lookups` of `locate`
+    scalars: tuple[Any, ...]  # the `tiles` of `tile_position`, and the `strides` and `lookups` of `look_up`
 
 
 def tile(access: Access, block: int, strip: int = 32, lines: int = 1) -> Tiling:
@@ -101,9 +126,7 @@ def tile(access: Access, block: int, strip: int = 32, lines: int = 1) -> Tiling:
     Where each column has its own indices, a tile is `strip` columns wide. Where each line has, it spans `lines`.
     """
     axes = coalesce(access.axes)
-    vector = vector_length(access, axes)
-    if vector > 1:
-        axes[0] = Axis(axes[0].size // vector, vector, vector, axes[0].indices)
+    vector = vectorize(access, axes)
     padding = Axis(1, 0, 0, (0,) * len(access.indices))
     axes += [padding] * (max(1, min(len(access.axes), STEADY_RANK)) - len(axes))
 
@@ -114,12 +137,12 @@ def tile(access: Access, block: int, strip: int = 32, lines: int = 1) -> Tiling:
     extents = _extents([axis.size for axis in axes], block, widest)
     tiles, shift = [], 0
     for axis, extent in zip(axes, extents, strict=True):
-        tiles.append((axis.size, ceil_div(axis.size, extent), extent, shift))
+        tiles.append((axis.size, extent, shift))
         shift += extent.bit_length() - 1
     order = sorted(range(len(axes)), key=lambda k: axes[k].table != 0) if in_strips else range(len(axes))
-    strides = tuple(zip(*[(axes[k].table, axes[k].values, *axes[k].indices) for k in order], strict=True))
+    strides = strides_of([axes[k] for k in order])
     lookups = tuple([(index.bound, index.step) for index in access.indices])
-    programs = math.prod([count for _, count, _, _ in tiles])
+    programs = math.prod([ceil_div(size, extent) for size, extent, _ in tiles])
     return Tiling(programs, vector, (tuple([tiles[k] for k in order]), strides, lookups))
 
 
@@ -142,34 +165,50 @@ def _extents(sizes: list[int], block: int, widest: int) -> list[int]:
 
 
 @triton.jit
-def locate(indices: tl.tuple, tiles: tl.tuple, strides: tl.tuple, lookups: tl.tuple, BLOCK: tl.constexpr) -> tl.tuple:
-    """For each lane of this program: its offsets in the table and the values, and two masks.
-
-    `live` lanes lie inside the walk. `valid` ones also have every index in range, and only they may touch memory.
-    """
+def tile_position(tiles: tl.tuple, BLOCK: tl.constexpr) -> tl.tuple:
+    """Each lane's coordinates in this program's tile of the walk, and whether they lie inside the walk."""
     lane = tl.arange(0, BLOCK)
     program = tl.program_id(0)
     live = lane >= 0
     position = ()  # type: tl.tuple
     for axis in tl.static_range(len(tiles)):
-        size, count, extent, shift = tiles[axis]
+        size, extent, shift = tiles[axis]
         if axis == len(tiles) - 1:
             first = program * extent
         else:
+            count = tl.cdiv(size, extent)
             first = program % count * extent
             program = program // count
         coordinate = first + ((lane >> shift) & (extent - 1))
         live = live & (coordinate < size)
         position = position + (coordinate,)  # noqa: RUF005 (Triton has no starred expressions)
+    return position, live
 
-    in_table = dot(position, strides[0])
-    valid = live
+
+@triton.jit
+def unravel(number: tl.tensor, sizes: tl.tuple) -> tl.tuple:
+    """The coordinates of a flat position, on axes that are listed fastest first."""
+    position = ()  # type: tl.tuple
+    for axis in tl.static_range(len(sizes) - 1):
+        position = position + (number % sizes[axis],)  # noqa: RUF005
+        number = number // sizes[axis]
+    return position + (number,)  # noqa: RUF005
+
+
+@triton.jit
+def look_up(
+    indices: tl.tuple, position: tl.tuple, live: tl.tensor, strides: tl.tuple, lookups: tl.tuple, WRAP: tl.constexpr
+) -> tl.tuple:
+    """Offsets in the table, and which lanes are live with every index in range. Only those may touch it."""
+    in_table, valid = dot(position, strides[0]), live
     for k in tl.static_range(len(indices)):
         bound, step = lookups[k]
-        index = tl.load(indices[k] + dot(position, strides[2 + k]), mask=live, other=0)
+        index = tl.load(indices[k] + dot(position, strides[2 + k]), mask=live, other=0, eviction_policy="evict_first")
+        if WRAP:
+            index = tl.where(index < 0, index + bound, index)
         valid = valid & (index >= 0) & (index < bound)
         in_table += index.to(step.dtype) * step
-    return in_table, dot(position, strides[1]), live, valid
+    return in_table, valid
 
 
 @triton.jit

@@ -1,9 +1,15 @@
 """Atomic updates for every dtype, built from the few that hardware has."""
 
+import torch
 import triton
 import triton.language as tl
 
 from .access import vectors
+
+
+def computed_in(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of `widen`'s result."""
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
 @triton.jit
@@ -72,3 +78,9 @@ def widen(values: tl.tensor) -> tl.tensor:
     if values.dtype.is_fp16() or values.dtype.is_bf16():
         values = values.to(tl.float32)
     return values
+
+
+@triton.jit
+def from_bits(bits: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Scalars travel as 64-bit integers, since Triton would round a float argument to fp32."""
+    return bits.to(tl.core.get_int_dtype(DTYPE.primitive_bitwidth, True)).to(DTYPE, bitcast=True)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ..runtime.launch import Call, Launch, bind
-from .access import BITS, Access, assert_in_bounds, locate, tile, vectors
+from .access import BITS, Access, assert_in_bounds, dot, look_up, tile, tile_position, vectors
 
 BLOCK = 1024
 WARPS = 8
@@ -14,8 +14,9 @@ def plan_read(access: Access) -> Launch:
     """The launch takes the addresses of the table, the values, and a tuple of the indices."""
     tiling = tile(access, BLOCK)
     bits = BITS[access.table.dtype.itemsize]
-    operands = (bits, bits, tuple([index.dtype for index in access.indices]))
-    call = Call(read_kernel, tiling.programs, operands, tiling.scalars, (BLOCK, tiling.vector), access.reach, WARPS)
+    operands = (bits, bits, access.index_dtypes)
+    constants = (access.wraps, BLOCK, tiling.vector)
+    call = Call(read_kernel, tiling.programs, operands, tiling.scalars, constants, access.reach, WARPS)
     return bind(call, access.table.device)
 
 
@@ -27,10 +28,12 @@ def read_kernel(
     tiles: tl.tuple,
     strides: tl.tuple,
     lookups: tl.tuple,
+    WRAP: tl.constexpr,
     BLOCK: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
-    in_table, in_values, live, valid = locate(indices, tiles, strides, lookups, BLOCK)
+    position, live = tile_position(tiles, BLOCK)
+    in_table, valid = look_up(indices, position, live, strides, lookups, WRAP)
     found = tl.load(vectors(table + in_table, VECTOR), mask=valid[:, None])
-    tl.store(vectors(values + in_values, VECTOR), found, mask=valid[:, None])
+    tl.store(vectors(values + dot(position, strides[1]), VECTOR), found, mask=valid[:, None])
     assert_in_bounds(live, valid)

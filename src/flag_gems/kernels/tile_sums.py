@@ -209,7 +209,7 @@ def tile_sums_kernel(
     if not SHARED or not busy:
         _write_tile(out, region, None, THREADS, VECTOR)
     if busy:
-        if SHARED:  # pragma: no cover (the scratchpad needs a GPU)
+        if SHARED:
             pad = shared_memory.scratchpad(pad_bytes)
             for cleared in range(0, skew + size, 4 * THREADS):
                 slots = cleared + 4 * tl.arange(0, THREADS)
@@ -225,13 +225,13 @@ def tile_sums_kernel(
             in_bounds = in_bounds & valid
             place = slot.to(bound.dtype) - first_slot
             mine = pending & valid & (place >= 0) & (place < segment)
-            if SHARED:  # pragma: no cover
+            if SHARED:
                 shared_memory.add(pad, skew + (line * segment + place) * width + column, addend, mine)
             else:
                 offsets = start + (line * bound + place) * columns + column
                 add_atomically(out, offsets, addend.to(out.dtype.element_ty), mine, span)
             slot, addend, pending = next_slot, next_addend, upcoming
-        if SHARED:  # pragma: no cover
+        if SHARED:
             tl.debug_barrier()
             _write_tile(out, region, pad, THREADS, VECTOR)
         tl.device_assert(in_bounds, "index out of bounds")

@@ -9,20 +9,21 @@ import triton.language as tl
 from ..runtime.device import hardware
 from ..runtime.launch import Call, Launch, bind
 from ..runtime.layout import floor_pow2
-from .access import BITS, Access, assert_in_bounds, locate, tile, vectors
-from .atomics import add_atomically, merge_with_leaders, update_by_swapping
+from .access import BITS, Access, assert_in_bounds, dot, look_up, tile, tile_position, vectors
+from .atomics import add_atomically, from_bits, merge_with_leaders, update_by_swapping, widen
 
-BLOCK = 256
+BLOCK = 512
 WARPS = 4
 STRIP = 128
 MOST_LINES = 8
 CACHE_SHARE = 3
 
 
-def plan_write(access: Access, reduce: str | None, from_scalar: bool = False) -> Launch:
+def plan_write(access: Access, reduce: str | None, from_scalar: bool = False, scaled: bool = False) -> Launch:
     """`reduce` is None, "add" or "multiply". Updates of one element happen in no fixed order.
 
-    The launch takes the table's address, the values' address or a scalar's bits, and a tuple of index addresses.
+    The launch takes the table's address, the values' address or a scalar's bits, a tuple of index addresses,
+    and, if `scaled`, the bits of a factor for the values in `computed_in(dtype)`, or else None.
     """
     dtype = access.table.dtype
     method = _method(dtype, reduce)
@@ -34,9 +35,10 @@ def plan_write(access: Access, reduce: str | None, from_scalar: bool = False) ->
     line_bytes = dtype.itemsize * math.prod([index.bound for index in access.indices])
     lines = min(floor_pow2(hardware(access.table.device).cache_bytes // CACHE_SHARE // line_bytes), MOST_LINES)
     tiling = tile(access, BLOCK, STRIP, lines)
-    operands = (dtype, int if from_scalar else dtype, tuple([index.dtype for index in access.indices]))
+    operands = (dtype, int if from_scalar else dtype, access.index_dtypes, int if scaled else None)
     scalars = (*tiling.scalars, access.table.span)
-    call = Call(write_kernel, tiling.programs, operands, scalars, (method, BLOCK, tiling.vector), access.reach, WARPS)
+    constants = (method, access.wraps, BLOCK, tiling.vector)
+    call = Call(write_kernel, tiling.programs, operands, scalars, constants, access.reach, WARPS)
     return bind(call, access.table.device)
 
 
@@ -55,28 +57,30 @@ def write_kernel(
     table: tl.tensor,
     values: tl.tensor,
     indices: tl.tuple,
+    factor: tl.tensor,
     tiles: tl.tuple,
     strides: tl.tuple,
     lookups: tl.tuple,
     span: tl.tensor,
     METHOD: tl.constexpr,
+    WRAP: tl.constexpr,
     BLOCK: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
-    DTYPE: tl.constexpr = table.dtype.element_ty
-    in_table, in_values, live, valid = locate(indices, tiles, strides, lookups, BLOCK)
+    position, live = tile_position(tiles, BLOCK)
+    in_table, valid = look_up(indices, position, live, strides, lookups, WRAP)
+    in_values = dot(position, strides[1])
     if VECTOR > 1:
         rows = tl.load(vectors(values + in_values, VECTOR), mask=live[:, None], eviction_policy="evict_first")
         if METHOD == "set":
             tl.store(vectors(table + in_table, VECTOR), rows, mask=valid[:, None])
         else:
-            tl.atomic_add(vectors(table + in_table, VECTOR), rows, mask=valid[:, None], sem="relaxed")
+            tl.atomic_add(vectors(table + in_table, VECTOR), _scale(rows, factor), mask=valid[:, None], sem="relaxed")
     else:
         if values.dtype.is_ptr():
-            items = tl.load(values + in_values, mask=live, eviction_policy="evict_first")
+            items = _scale(tl.load(values + in_values, mask=live, eviction_policy="evict_first"), factor)
         else:
-            bits = values.to(tl.core.get_int_dtype(DTYPE.primitive_bitwidth, True))
-            items = tl.broadcast_to(bits.to(DTYPE, bitcast=True), [BLOCK])
+            items = tl.broadcast_to(from_bits(values, table.dtype.element_ty), [BLOCK])
         if METHOD == "set":
             tl.store(table + in_table, items, mask=valid)
         elif METHOD == "or":
@@ -91,3 +95,11 @@ def write_kernel(
         else:
             update_by_swapping(table, in_table, items, valid, METHOD == "swap multiply")
     assert_in_bounds(live, valid)
+
+
+@triton.jit
+def _scale(items: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    if factor is not None:
+        wide = widen(items)
+        items = (wide * from_bits(factor, wide.dtype)).to(items.dtype)
+    return items

@@ -19,6 +19,8 @@ FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 DTYPES = frozenset((*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64))
 INDEX_DTYPES = (torch.int64, torch.int32)
 
+is_deterministic = torch._C._get_deterministic_algorithms
+
 
 def check_operands(name: str, data: Layout, *others: Layout | None) -> None:
     """All tensors share a device, and our kernels cover that device and the data's dtype."""
@@ -45,8 +47,18 @@ def check_index_dtype(name: str, index: Layout) -> None:
         raise RuntimeError(f"{name}(): Expected dtype int32/int64 for index, but got {index.dtype}")
 
 
+def check_indexable(name: str, inp: Layout, dim: int, index: Layout) -> None:
+    if index.numel and inp.shape and not inp.shape[dim]:
+        raise RuntimeError(f"{name}(): every index is out of bounds for dimension {dim} with size 0")
+
+
+def is_expanded(layout: Layout) -> bool:
+    strides = zip(layout.shape, layout.strides, strict=True)
+    return 0 not in layout.shape and any(size > 1 and stride == 0 for size, stride in strides)
+
+
 def check_writable(target: Layout) -> None:
-    if any(size > 1 and stride == 0 for size, stride in zip(target.shape, target.strides, strict=True)):
+    if is_expanded(target):
         raise RuntimeError(
             "unsupported operation: more than one element of the written-to tensor refers to a single memory "
             "location. Please clone() the tensor before performing the operation."

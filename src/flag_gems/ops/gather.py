@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from ..kernels import tile_sums
-from ..kernels.accumulate import is_crowded, plan_accumulate
 from ..kernels.read import plan_read
 from ..kernels.tile_sums import Side, Sums
+from ..kernels.update import choose_strategy, plan_update
 from ..runtime.device import hardware
 from ..runtime.handoff import DecomposeError, UnsupportedError, is_wrapped, needs_dispatcher
 from ..runtime.launch import Launch, allocator, skip
 from ..runtime.layout import Layout, describe, planner
-from .along_dim import access_along_dim, check_along_dim
-from .checks import check_operands, prepare_out, wrap_dim
+from .checks import check_operands, is_deterministic, prepare_out, wrap_dim
+from .elements import access_elements, check_elements
 
 logger = logging.getLogger(__name__)
 
@@ -41,9 +41,9 @@ def _plan_gather(
 ) -> tuple[Callable[[], Tensor], Launch]:
     check_operands("gather", inp, index)
     dim = wrap_dim(dim, inp)
-    check_along_dim("gather", inp, dim, index)
+    check_elements("gather", inp, dim, index)
     out = out or Layout.contiguous(index.shape, inp.dtype, inp.device)
-    read = plan_read(access_along_dim(inp, dim, index, out, low_address_bits)) if index.numel else skip
+    read = plan_read(access_elements(inp, dim, index, out, low_address_bits)) if index.numel else skip
     return allocator(out), read
 
 
@@ -53,14 +53,14 @@ def gather_backward(grad: Tensor, self: Tensor, dim: int, index: Tensor, sparse_
         raise DecomposeError
     if sparse_grad:
         raise UnsupportedError("sparse_grad=True")
-    values, ordered = grad.data_ptr(), torch.are_deterministic_algorithms_enabled()
+    values, ordered = grad.data_ptr(), is_deterministic()
     allocate, fused, add = _plan_backward(describe(grad), self.shape, dim, describe(index), values & 15, ordered)
     logger.debug("GEMS GATHER BACKWARD")
     out = allocate()
     if fused:
         add(out.data_ptr(), values, index.data_ptr())
     else:
-        add(out.zero_().data_ptr(), values, (index.data_ptr(),))
+        add(out.zero_().data_ptr(), values, (index.data_ptr(),), None)
     return out
 
 
@@ -72,20 +72,19 @@ def _plan_backward(
     check_operands("gather_backward", grad, index)
     out = Layout.contiguous(shape, grad.dtype, grad.device)
     dim = wrap_dim(dim, out)
-    check_along_dim("gather_backward", out, dim, index, grad)
+    check_elements("gather_backward", out, dim, index, grad)
     if not index.numel:
         return allocator(out), False, skip
-    access = access_along_dim(out, dim, index, grad, low_address_bits)
-    if grad.dtype.is_floating_point:
-        if ordered:
-            raise UnsupportedError("deterministic mode")
+    access = access_elements(out, dim, index, grad, low_address_bits)
+    strategy = choose_strategy(access, "add", ordered)
+    if grad.dtype.is_floating_point and strategy != "sorted":
         extents = access.table.shape
         sides = [Side(extent, a.size, a.values, *a.indices) for extent, a in zip(extents, access.axes, strict=True)]
         sums = Sums(out, grad.dtype, index.dtype, sides[:dim], sides[dim], sides[dim + 1 :], access.reach)
         card = hardware(out.device)
         tile = tile_sums.choose_tile(sums, card)
         # Without a scratchpad, the fused kernel rounds 16-bit sums at every step.
-        rounds_often = grad.dtype.itemsize == 2 and not tile.shared and is_crowded(access)
+        rounds_often = grad.dtype.itemsize == 2 and not tile.shared and strategy == "private"
         if tile_sums.fusing_pays(sums, tile, card) and not rounds_often:
             return allocator(out), True, tile_sums.plan_tile_sums(sums, tile)
-    return allocator(out), False, plan_accumulate(access)
+    return allocator(out), False, plan_update(access, "add", ordered)

@@ -6,13 +6,20 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..kernels.accumulate import plan_accumulate, plan_accumulate_scalar
-from ..kernels.write import plan_write
-from ..runtime.handoff import UnsupportedError
+from ..kernels.update import plan_update, plan_update_with_scalar
 from ..runtime.launch import skip
 from ..runtime.layout import Layout, describe, planner
-from .along_dim import access_along_dim, check_along_dim
-from .checks import Number, check_disjoint, check_operands, check_writable, prepare_out, scalar_bits, wrap_dim
+from .checks import (
+    Number,
+    check_disjoint,
+    check_operands,
+    check_writable,
+    is_deterministic,
+    prepare_out,
+    scalar_bits,
+    wrap_dim,
+)
+from .elements import access_elements, check_elements
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +71,7 @@ def _scatter_copy(
 
 
 def _scatter(name: str, target: Tensor, dim: int, index: Tensor, src: Tensor | Number, reduce: str | None) -> None:
-    table, indices, ordered = target.data_ptr(), index.data_ptr(), torch.are_deterministic_algorithms_enabled()
+    table, indices, ordered = target.data_ptr(), index.data_ptr(), is_deterministic()
     if isinstance(src, Tensor):
         values = src.data_ptr()
         write, table_bytes, index_bytes, src_bytes = _plan(
@@ -79,14 +86,14 @@ def _scatter(name: str, target: Tensor, dim: int, index: Tensor, src: Tensor | N
         values = scalar_bits(src, target.dtype) if index_bytes else 0
     if -index_bytes < indices - table < table_bytes:
         check_disjoint(target, index)
-    write(table, values, (indices,))
+    write(table, values, (indices,), None)
 
 
 def _check(name: str, inp: Layout, dim: int, index: Layout, src: Layout | None, reduce: str | None) -> int:
     """Returns `dim`, wrapped."""
     check_operands(name, inp, index, src)
     dim = wrap_dim(dim, inp)
-    check_along_dim(name, inp, dim, index, src)
+    check_elements(name, inp, dim, index, src)
     if reduce not in (None, "add", "multiply"):
         raise RuntimeError(f"{name}(): reduce argument must be either add or multiply, but got {reduce!r}")
     return dim
@@ -108,12 +115,6 @@ def _plan(
     check_writable(target)
     write = skip
     if index.numel:
-        # Order cannot matter when all values are the same, or when integers are added or multiplied.
-        if ordered and src and (reduce is None or target.dtype.is_floating_point):
-            raise UnsupportedError("deterministic mode")
-        access = access_along_dim(target, dim, index, src, low_address_bits)
-        if reduce == "add":
-            write = plan_accumulate(access) if src else plan_accumulate_scalar(access, ordered)
-        else:
-            write = plan_write(access, reduce, from_scalar=not src)
+        access = access_elements(target, dim, index, src, low_address_bits)
+        write = plan_update(access, reduce, ordered) if src else plan_update_with_scalar(access, reduce)
     return write, target.span_bytes, index.span_bytes, src.span_bytes if src else 0

@@ -48,10 +48,12 @@ class Hardware:
 INTERPRETER = Hardware(processors=2, cache_bytes=1 << 20, scratchpad_bytes=0)
 
 
-@functools.cache
 def hardware(where: torch.device) -> Hardware:
-    if where.type == "cpu":
-        return INTERPRETER
+    return INTERPRETER if where.type == "cpu" else _card(where)
+
+
+@functools.cache
+def _card(where: torch.device) -> Hardware:
     card: Any = torch.cuda.get_device_properties(where)
     scratchpad = card.shared_memory_per_block_optin - TRITONS_OWN_SHARED_BYTES if HAS_SCRATCHPAD else 0
     return Hardware(card.multi_processor_count, card.L2_cache_size, scratchpad)

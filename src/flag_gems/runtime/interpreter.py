@@ -22,8 +22,8 @@ _one_at_a_time = threading.RLock()
 _patch_tensor_methods = interpreter._patch_lang_tensor
 
 
-class _DeviceAssertError(Exception):
-    pass
+class OutOfBoundsError(IndexError, RuntimeError):
+    """Stands for a device-side assert. Native CPU kernels raise now one of these types, now the other."""
 
 
 def interpret(call: Call, *operands: Any) -> None:
@@ -36,14 +36,16 @@ def interpret(call: Call, *operands: Any) -> None:
             cause: BaseException = error
             while cause.__cause__ is not None:
                 cause = cause.__cause__
-            if isinstance(cause, _DeviceAssertError):
-                raise call.index_error(str(cause)) from None
+            if isinstance(cause, OutOfBoundsError):
+                raise cause from None
             raise
 
 
 def _operand(value: Any, kind: Any) -> Any:
     if type(kind) is tuple:
         return tuple(map(_operand, value, kind))
+    if kind is None:
+        return None
     if kind is int:
         return _scalar(value, tl.int64)
     pointer = tl.pointer_type(getattr(tl, str(kind).removeprefix("torch.")))
@@ -53,13 +55,13 @@ def _operand(value: Any, kind: Any) -> Any:
 def _scalar(value: Any, dtype: tl.dtype) -> Any:
     if type(value) is tuple:
         return tuple(_scalar(item, dtype) for item in value)
-    return tl.tensor(TensorHandle(np.array([value], dtype.name), dtype), dtype)
+    return None if value is None else tl.tensor(TensorHandle(np.array([value], dtype.name), dtype), dtype)
 
 
 def _repairs() -> ExitStack:
     stack = ExitStack()
     options = dataclasses.replace(interpreter_builder.options, debug=True, sanitize_overflow=False)
-    methods: Any = {"cast_impl": _cast, "create_atomic_rmw": _atomic, "create_assert": _assert}
+    methods: Any = {"binary_op": _binary, "cast_impl": _cast, "create_atomic_rmw": _atomic, "create_assert": _assert}
     stack.enter_context(mock.patch.multiple(interpreter_builder, options=options, **methods))
     stack.enter_context(mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor_with_index))
     return stack
@@ -73,7 +75,13 @@ def _patch_tensor_with_index(tensor: Any, scope: Any) -> None:
 
 def _assert(condition: TensorHandle, message: str) -> None:
     if not condition.data.all():
-        raise _DeviceAssertError(message)
+        raise OutOfBoundsError(message)
+
+
+def _binary(left: TensorHandle, right: TensorHandle, operation: Any) -> TensorHandle:
+    """The interpreter gives a comparison its operands' type, which makes a broadcast of it no valid mask."""
+    result = InterpreterBuilder.binary_op(interpreter_builder, left, right, operation)
+    return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
 
 
 def _widen_bfloat16(bits: np.ndarray) -> np.ndarray:

@@ -32,17 +32,16 @@ class Call(NamedTuple):
 
     kernel: Any
     programs: int
-    # What each launch passes, nested as the kernel takes it: a dtype stands for an address, `int` for 64 bits.
+    # What each launch passes, nested as the kernel takes it: a dtype stands for an address, `int` for 64 bits,
+    # and None for an operand that this variant lacks.
     operands: tuple[Any, ...]
-    # Integers and tuples of them. They never cause a compilation, whatever their values.
+    # Integers, tuples of them and None. Integers never cause a compilation, whatever their values.
     scalars: tuple[Any, ...]
     constants: tuple[Any, ...]
     # The largest offset that the kernel computes. It decides between 32-bit and 64-bit scalars.
     reach: int
     warps: int = 4
     scratchpad: int = 0  # bytes for `shared_memory`, a multiple of 16
-    # What the interpreter raises where a GPU would stop at a device-side assert.
-    index_error: type[Exception] = RuntimeError
 
     @property
     def wide(self) -> bool:
@@ -118,11 +117,11 @@ _ANY_INT32, _ANY_INT64 = 3, 2**32 + 3
 def _operand_stand_in(operand: Any) -> Any:
     if type(operand) is tuple:
         return tuple(map(_operand_stand_in, operand))
-    return _ANY_INT64 if operand is int else _UnalignedPointer(operand)
+    return None if operand is None else _ANY_INT64 if operand is int else _UnalignedPointer(operand)
 
 
 def _scalar_stand_ins(scalars: tuple[Any, ...], value: int) -> tuple[Any, ...]:
-    return tuple([_scalar_stand_ins(item, value) if type(item) is tuple else value for item in scalars])
+    return tuple([value if type(item) is int else item and _scalar_stand_ins(item, value) for item in scalars])
 
 
 def _stand_ins(call: Call) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""An fp32 scratchpad in a program's shared memory, which Triton's language has no words for. NVIDIA only.
+"""A scratchpad of 32-bit slots in shared memory, which Triton's language has no words for. NVIDIA only.
 
 The launcher appends `Call.scratchpad` bytes to the shared memory that Triton allots for its own use. A kernel
 must also reduce across its warps somewhere, so that Triton declares `global_smem`.
@@ -7,7 +7,7 @@ must also reduce across its warps somewhere, so that Triton declares `global_sme
 import triton
 import triton.language as tl
 
-# None of this runs without a GPU: the interpreter has no inline assembly.
+# None of this runs without a GPU. For the interpreter, tests/scratchpad.py has stand-ins.
 
 
 @triton.jit
@@ -101,6 +101,77 @@ def _load_four(addresses: tl.tensor) -> tl.tuple:  # pragma: no cover
         "=f,=f,=f,=f,r",
         [addresses],
         (tl.float32, tl.float32, tl.float32, tl.float32),
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
+def load_int(pad: tl.tensor, slots: tl.tensor) -> tl.tensor:  # pragma: no cover
+    return tl.inline_asm_elementwise("ld.volatile.shared.b32 $0, [$1];", "=r,r", [pad + 4 * slots], tl.int32, False, 1)
+
+
+@triton.jit
+def store_int(pad: tl.tensor, slots: tl.tensor, values: tl.tensor) -> None:  # pragma: no cover
+    tl.inline_asm_elementwise("st.shared.b32 [$1], $2;", "=r,r,r", [pad + 4 * slots, values], tl.int32, False, 1)
+
+
+@triton.jit
+def increment(pad: tl.tensor, slots: tl.tensor) -> None:  # pragma: no cover
+    """pad[slots] += 1, atomically."""
+    tl.inline_asm_elementwise("red.shared.add.u32 [$1], 1;", "=r,r", [pad + 4 * slots], tl.int32, False, 1)
+
+
+@triton.jit
+def thread_ids(THREADS: tl.constexpr) -> tl.tensor:  # pragma: no cover
+    """Each thread's own number, however Triton lays out the tensor."""
+    return tl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r,r", [tl.arange(0, THREADS)], tl.int32, False, 1)
+
+
+@triton.jit
+def take_turns(pad: tl.tensor, slots: tl.tensor, BITS: tl.constexpr) -> tl.tensor:  # pragma: no cover
+    """Each thread reads and increments its slot, as if in the order of the threads.
+
+    No two warps may share a slot, and within a warp the slots must differ in their low BITS bits alone.
+    """
+    peers = tl.full(slots.shape, -1, tl.int32)
+    for bit in tl.static_range(BITS):
+        peers = tl.inline_asm_elementwise(
+            """{
+            .reg .pred set;
+            .reg .b32 alike;
+            setp.ne.b32 set, $2, 0;
+            vote.sync.ballot.b32 alike, set, -1;
+            @!set not.b32 alike, alike;
+            and.b32 $0, $1, alike;
+            }""",
+            "=r,r,r",
+            [peers, slots & (1 << bit)],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+    return tl.inline_asm_elementwise(
+        """{
+        .reg .pred last;
+        .reg .b32 lanes, turn, next;
+        ld.volatile.shared.b32 turn, [$1];
+        mov.u32 lanes, %lanemask_lt;
+        and.b32 lanes, lanes, $2;
+        popc.b32 lanes, lanes;
+        add.u32 turn, turn, lanes;
+        add.u32 next, turn, 1;
+        mov.u32 lanes, %lanemask_gt;
+        and.b32 lanes, lanes, $2;
+        setp.eq.b32 last, lanes, 0;
+        bar.warp.sync -1;
+        @last st.volatile.shared.b32 [$1], next;
+        bar.warp.sync -1;
+        mov.u32 $0, turn;
+        }""",
+        "=r,r,r",
+        [pad + 4 * slots, peers],
+        tl.int32,
         is_pure=False,
         pack=1,
     )

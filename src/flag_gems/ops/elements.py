@@ -2,10 +2,10 @@
 
 from ..kernels.access import Access, Axis, Index, alignment_of
 from ..runtime.layout import Layout
-from .checks import check_index_dtype
+from .checks import check_index_dtype, check_indexable
 
 
-def check_along_dim(name: str, inp: Layout, dim: int, index: Layout, src: Layout | None = None) -> None:
+def check_elements(name: str, inp: Layout, dim: int, index: Layout, src: Layout | None = None) -> None:
     """`dim` is already wrapped. As in native, an empty index passes whatever its shape and dtype."""
     if src is not None and src.dtype != inp.dtype:
         raise RuntimeError(f"{name}(): Expected self.dtype to be equal to src.dtype, got {inp.dtype} and {src.dtype}")
@@ -29,11 +29,10 @@ def check_along_dim(name: str, inp: Layout, dim: int, index: Layout, src: Layout
                     f"{name}(): Size does not match at dimension {axis}: expected index {list(index.shape)} "
                     f"to be no larger than {role} {list(other.shape)}{exception}"
                 )
-    if inp.numel == 0:
-        raise RuntimeError(f"{name}(): every index is out of bounds for dimension {dim} with size 0")
+    check_indexable(name, inp, dim, index)
 
 
-def access_along_dim(table: Layout, dim: int, index: Layout, values: Layout | None, low_address_bits: int) -> Access:
+def access_elements(table: Layout, dim: int, index: Layout, values: Layout | None, low_address_bits: int) -> Access:
     """Pairs values[i, j, k] with table[i, index[i, j, k], k], for dim 1. None stands for a scalar."""
     table, index = table.at_least_1d(), index.at_least_1d()
     value_strides = values.at_least_1d().strides if values else (0,) * len(index.shape)

@@ -1,0 +1,259 @@
+"""Reduces the runs of equal keys among sorted rows, in an order that the keys alone decide.
+
+A program takes an equal chunk of the sorted rows and a strip of columns, and divides the chunk among walkers.
+A walker finishes the runs that lie inside its share. The program then joins runs across its walkers, and leaves
+the chunk's first and last run in scratch. Those are sorted rows again, so the same kernel finishes them.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from ..runtime.device import Hardware, hardware
+from ..runtime.launch import Call, Launch, allocator, bind
+from ..runtime.layout import Layout, ceil_div, ceil_pow2
+from .access import BITS, dot, strides_of, unravel, vectors
+from .atomics import computed_in, from_bits, widen
+from .rank_sort import count_below
+from .rows import Rows
+from .sort import plan_sort
+
+THREADS = 256
+UNROLL = 4
+STRIP_BYTES = 128
+FINAL_STRIP_BYTES = 32
+MOST_STEPS = 32
+FINAL_STEPS = 16
+WAVES = 4
+SCRATCH_BYTES_A_ROW = 24
+LENGTHS_BLOCK = 256
+
+
+class Split(NamedTuple):
+    lanes: int  # threads of a walker, each with one vector of columns
+    steps: int  # rows of a walker
+    chunks: int
+
+
+def choose_split(length: int, rows: Rows, card: Hardware, first: bool) -> Split:
+    dtype, vectors_a_row = rows.access.table.dtype, rows.width // rows.vector
+    row_bytes = rows.width * computed_in(dtype).itemsize
+    lanes = min((STRIP_BYTES if first else FINAL_STRIP_BYTES) // (rows.vector * dtype.itemsize), 32)
+    lanes = min(max(lanes, THREADS // ceil_pow2(ceil_div(length, UNROLL))), ceil_pow2(vectors_a_row))
+    walkers, strips = THREADS // lanes, ceil_div(vectors_a_row, lanes)
+    steps = ceil_div(length, walkers)
+    if steps > FINAL_STEPS:
+        to_fill_the_card = ceil_div(steps * strips, WAVES * card.processors)
+        to_bound_scratch = ceil_div(2 * row_bytes, SCRATCH_BYTES_A_ROW * walkers) if first else 0
+        steps = min(steps, max(min(to_fill_the_card, MOST_STEPS), to_bound_scratch))
+    steps = ceil_div(steps, UNROLL) * UNROLL
+    return Split(lanes, steps, ceil_div(length, walkers * steps))
+
+
+def plan_segments(
+    rows: Rows, reduce: str | None, scaled: bool = False, into_zeros: bool = False, mean: bool = False
+) -> Launch:
+    """`reduce` is "add", "multiply" or None, for which the last row wins. The launch takes what `plan_write`'s does.
+
+    With `into_zeros` the table need not be read. With `mean` each row is divided by the length of its run.
+    """
+    table, key, width = rows.access.table, rows.key_dtype, rows.width
+    where, card = table.device, hardware(table.device)
+    dtype = table.dtype if reduce else BITS[table.dtype.itemsize]
+    partial = computed_in(dtype)
+    sizes = tuple([axis.size for axis in rows.columns])
+    in_table, in_values = strides_of(rows.columns)[:2]
+    in_scratch = Layout.contiguous((*reversed(sizes), rows.vector), partial, where).strides[-2::-1]
+    sources = (tuple([axis.size for axis in rows.axes]), strides_of(rows.axes)[1], in_values)
+    inputs: tuple[torch.dtype | None, ...] = (dtype, key, key, key if mean else None)
+
+    levels: list[tuple[Launch, int, int]] = []
+    length, scratch_bytes = rows.length, 0
+    while length:
+        split = choose_split(length, rows, card, first=not levels)
+        left = 2 * split.chunks if split.chunks > 1 else 0
+        keys_at = scratch_bytes + _aligned(left * width * partial.itemsize)
+        operands = (dtype, *inputs, partial, key, int if scaled else None)
+        columns = (width // rows.vector, split.lanes, sizes, in_table)
+        scalars = (length, split.steps, rows.no_key, rows.unit, columns, sources)
+        constants = (reduce or "last", into_zeros, THREADS, UNROLL, rows.vector)
+        programs = split.chunks * ceil_div(width // rows.vector, split.lanes)
+        reach = max(rows.access.reach, length + THREADS * split.steps)
+        call = Call(segments_kernel, programs, operands, scalars, constants, reach, THREADS // 32)
+        levels.append((bind(call, where), scratch_bytes, keys_at))
+        length, scratch_bytes = left, keys_at + _aligned(left * key.itemsize)
+        sources, inputs = ((length,), (width,), in_scratch), (partial, key, None, None)
+
+    sort, measure_runs = plan_sort(rows), mean and _plan_run_lengths(rows)
+    allocate = allocator(Layout.contiguous((scratch_bytes + mean * rows.length * key.itemsize,), torch.int8, where))
+    needs_scratch = mean or len(levels) > 1
+
+    def launch(table: int, values: int, indices: tuple[int, ...], factor: int | None) -> None:
+        _sorted, keys, order = sort(indices)
+        start = (_scratch := allocate()).data_ptr() if needs_scratch else 0
+        if measure_runs:
+            measure_runs(start + scratch_bytes, keys)
+        for reduce_level, partials_at, keys_at in levels:
+            reduce_level(
+                table, values, keys, order, start + scratch_bytes, start + partials_at, start + keys_at, factor
+            )
+            values, keys = start + partials_at, start + keys_at
+
+    return launch
+
+
+def _aligned(size: int) -> int:
+    return ceil_div(size, 128) * 128
+
+
+def _plan_run_lengths(rows: Rows) -> Launch:
+    length, operands = rows.length, (rows.key_dtype, rows.key_dtype)
+    scalars, programs = (length, ceil_pow2(length)), ceil_div(length, LENGTHS_BLOCK)
+    call = Call(run_lengths_kernel, programs, operands, scalars, (LENGTHS_BLOCK,), 4 * length)
+    return bind(call, rows.access.table.device)
+
+
+@triton.jit
+def run_lengths_kernel(
+    lengths: tl.tensor, keys: tl.tensor, length: tl.tensor, top: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    place = tl.program_id(0).to(length.dtype) * BLOCK + tl.arange(0, BLOCK)
+    key = tl.load(keys + place, mask=place < length, other=0)
+    found = count_below(keys, length, key + 1, top) - count_below(keys, length, key, top)
+    tl.store(lengths + place, found, mask=place < length)
+
+
+@triton.jit
+def segments_kernel(
+    table: tl.tensor,
+    values: tl.tensor,
+    keys: tl.tensor,
+    order: tl.tensor,
+    run_lengths: tl.tensor,
+    partials: tl.tensor,
+    partial_keys: tl.tensor,
+    factor: tl.tensor,
+    length: tl.tensor,
+    steps: tl.tensor,
+    no_key: tl.tensor,
+    unit: tl.tensor,
+    columns: tl.tuple,
+    sources: tl.tuple,
+    REDUCE: tl.constexpr,
+    INTO_ZEROS: tl.constexpr,
+    THREADS: tl.constexpr,
+    UNROLL: tl.constexpr,
+    VECTOR: tl.constexpr,
+) -> None:
+    vectors_a_row, lanes, column_sizes, columns_in_table = columns
+    row_sizes, rows_in_values, columns_in_values = sources
+    strips, walkers = tl.cdiv(vectors_a_row, lanes), THREADS // lanes
+    thread = tl.arange(0, THREADS)
+    chunk, walker = tl.program_id(0) // strips, thread // lanes
+    column = tl.program_id(0) % strips * lanes + (thread & (lanes - 1))
+    in_row = column < vectors_a_row
+    table += dot(unravel(column, column_sizes), columns_in_table)
+    values += dot(unravel(column, column_sizes), columns_in_values)
+    chunk_start = chunk * walkers * steps
+    start = chunk_start + walker * steps
+    sorted_keys = (keys, length, no_key)
+    first_key, last_key = _key_at(sorted_keys, start), _key_at(sorted_keys, start + steps - 1)
+
+    nothing = tl.full([THREADS, VECTOR], 1 if REDUCE == "multiply" else 0, partials.dtype.element_ty)
+    if REDUCE == "add":
+        nothing *= -1  # -0.0 changes no sum
+    head, total, key = nothing, nothing, first_key
+    for step in range(0, steps, UNROLL):
+        # All loads come first: the compiler cannot move one above a store that might alias it.
+        loaded = ()  # type: tl.tuple
+        for ahead in tl.static_range(UNROLL):
+            place = start + step + ahead
+            row = place if order is None else tl.load(order + place, mask=place < length, other=0).to(length.dtype)
+            next_key = _key_at(sorted_keys, tl.minimum(place + 1, start + steps - 1))
+            wanted = in_row & (key != no_key)
+            source = vectors(values + dot(unravel(row, row_sizes), rows_in_values), VECTOR)
+            item = tl.load(source, mask=wanted[:, None], eviction_policy="evict_first")
+            if run_lengths is not None:
+                item = widen(item) / tl.load(run_lengths + place, mask=wanted, other=1)[:, None]
+            finishes = wanted & (key != next_key) & (key != first_key)
+            old = _load_old(table + key * unit, finishes, REDUCE, INTO_ZEROS, VECTOR)
+            loaded += ((item, old, key, key != next_key, finishes),)
+            key = next_key
+        for ahead in tl.static_range(UNROLL):
+            item, old, item_key, ends, finishes = loaded[ahead]
+            total = _combine(total, widen(item), REDUCE)
+            _store_new(table + item_key * unit, old, total, finishes, factor, REDUCE)
+            head = tl.where((ends & (item_key == first_key))[:, None], total, head)
+            total = tl.where(ends[:, None], nothing, total)
+
+    # Each walker's last run takes in the earlier walkers' parts of that run, by doubling.
+    distance = tl.cast(1, lanes.dtype)
+    while distance < walkers:
+        joins = (walker >= distance) & (_key_at(sorted_keys, start + steps - 1 - distance * steps) == last_key)
+        total = tl.where(joins[:, None], _combine(_from_earlier(total, distance * lanes), total, REDUCE), total)
+        distance *= 2
+    joins = (walker > 0) & (_key_at(sorted_keys, start - 1) == first_key)
+    head = tl.where(joins[:, None], _combine(_from_earlier(total, lanes), head, REDUCE), head)
+
+    has_neighbours = walkers * steps < length
+    chunk_first = _key_at(sorted_keys, chunk_start)
+    chunk_last = _key_at(sorted_keys, chunk_start + walkers * steps - 1)
+    is_last = walker == walkers - 1
+    ends_here = (
+        in_row & (first_key != last_key),
+        in_row & (is_last | (_key_at(sorted_keys, start + steps) != last_key)),
+    )
+    partials += (2 * chunk * vectors_a_row + column) * VECTOR
+    for side in tl.static_range(2):
+        run, run_key = (head, total)[side], (first_key, last_key)[side]
+        is_partial = has_neighbours & ((run_key == chunk_first) | (run_key == chunk_last))
+        complete = ends_here[side] & ~is_partial & (run_key != no_key)
+        earlier = _load_old(table + run_key * unit, complete, REDUCE, INTO_ZEROS, VECTOR)
+        _store_new(table + run_key * unit, earlier, run, complete, factor, REDUCE)
+        slot = partials + tl.where(run_key == chunk_last, vectors_a_row * VECTOR, 0)
+        tl.store(vectors(slot, VECTOR), run, mask=(ends_here[side] & is_partial)[:, None])
+    if has_neighbours:
+        tl.store(vectors(partials, VECTOR), nothing, mask=(in_row & is_last & (chunk_first == chunk_last))[:, None])
+        tl.store(partial_keys + 2 * chunk, chunk_first)
+        tl.store(partial_keys + 2 * chunk + 1, chunk_last)
+
+
+@triton.jit
+def _key_at(sorted_keys: tl.tuple, place: tl.tensor) -> tl.tensor:
+    keys, length, no_key = sorted_keys
+    return tl.load(keys + place, mask=(place >= 0) & (place < length), other=no_key).to(no_key.dtype)
+
+
+@triton.jit
+def _from_earlier(totals: tl.tensor, threads: tl.tensor) -> tl.tensor:
+    # Flat, because Triton turns a gather of higher rank into hundreds of shuffles.
+    SIZE: tl.constexpr = totals.shape[0] * totals.shape[1]
+    source = tl.maximum(tl.arange(0, SIZE) - threads.to(tl.int32) * totals.shape[1], 0)
+    return tl.reshape(tl.gather(tl.reshape(totals, [SIZE]), source, axis=0), totals.shape)
+
+
+@triton.jit
+def _combine(earlier: tl.tensor, later: tl.tensor, REDUCE: tl.constexpr) -> tl.tensor:
+    return earlier + later if REDUCE == "add" else earlier * later if REDUCE == "multiply" else later
+
+
+@triton.jit
+def _load_old(
+    starts: tl.tensor, mask: tl.tensor, REDUCE: tl.constexpr, INTO_ZEROS: tl.constexpr, VECTOR: tl.constexpr
+) -> tl.tensor:
+    if INTO_ZEROS or REDUCE == "last":
+        old = tl.zeros([starts.shape[0], VECTOR], starts.dtype.element_ty)
+    else:
+        old = tl.load(vectors(starts, VECTOR), mask=mask[:, None])
+    return old
+
+
+@triton.jit
+def _store_new(
+    starts: tl.tensor, old: tl.tensor, total: tl.tensor, mask: tl.tensor, factor: tl.tensor, REDUCE: tl.constexpr
+) -> None:
+    if factor is not None:
+        total *= from_bits(factor, total.dtype)
+    tl.store(vectors(starts, total.shape[1]), _combine(widen(old), total, REDUCE), mask=mask[:, None])

@@ -1,0 +1,69 @@
+"""The rule that picks how values are written, added or multiplied at indices that may repeat."""
+
+import torch
+
+from ..runtime.launch import Launch
+from .access import BITS, Access
+from .private_sums import fits_private_sums, plan_private_sums
+from .rows import Rows
+from .segments import plan_segments
+from .write import plan_write
+
+CROWDED = 64  # terms for each destination, on average
+FEW_DESTINATIONS = 1 << 14
+MANY_TERMS = 1 << 18
+WIDE_ROW_BYTES = 128
+LARGE_BYTES = 32 << 20
+
+
+def is_crowded(access: Access) -> bool:
+    return access.positions >= CROWDED * access.destinations
+
+
+def choose_strategy(access: Access, reduce: str | None, ordered: bool) -> str:
+    """One of "atomic", "private" and "sorted". docs/architecture.md gives the measurements behind the rule."""
+    dtype, terms = access.table.dtype, access.positions
+    if reduce is None:
+        return "sorted" if ordered else "atomic"
+    if dtype == torch.bool:
+        return "atomic"
+    if ordered and dtype.is_floating_point:
+        return "sorted"
+    crowded, large = is_crowded(access), terms * dtype.itemsize >= LARGE_BYTES
+    if not crowded and not large:
+        return "atomic"
+    wide = access.row_bytes >= WIDE_ROW_BYTES
+    if wide and large:
+        return "sorted"
+    # 16-bit atomics round at every step, swap loops starve, and atomics on few addresses wait for each other.
+    atomics_suffer = dtype.itemsize <= 2 or reduce == "multiply"
+    if crowded and (atomics_suffer or (access.destinations <= FEW_DESTINATIONS and terms >= MANY_TERMS)):
+        if reduce == "add" and dtype.is_floating_point and fits_private_sums(access):
+            return "private"
+        if atomics_suffer or wide:
+            return "sorted"
+    return "atomic"
+
+
+def plan_update(access: Access, reduce: str | None, ordered: bool, scaled: bool = False) -> Launch:
+    """With `ordered`, results repeat bit for bit and the last write wins. The launch takes what `plan_write`'s does."""
+    strategy = choose_strategy(access, reduce, ordered)
+    if strategy == "sorted":
+        return plan_segments(Rows.of(access), reduce, scaled)
+    if strategy == "private":
+        return plan_private_sums(access, scaled)
+    return plan_write(access, reduce, scaled=scaled)
+
+
+def plan_update_with_scalar(access: Access, reduce: str | None) -> Launch:
+    """The launch takes the scalar's bits in place of the values' address. Equal values need no order."""
+    table = access.table
+    if not reduce or table.dtype not in (torch.float16, torch.bfloat16) or not is_crowded(access):
+        return plan_write(access, reduce, from_scalar=True)
+    update = plan_update(access, reduce, ordered=True)
+
+    def launch(address: int, bits: int, indices: tuple[int, ...], factor: None) -> None:
+        value = torch.full((), bits, dtype=BITS[table.dtype.itemsize], device=table.device)
+        update(address, value.data_ptr(), indices, factor)
+
+    return launch

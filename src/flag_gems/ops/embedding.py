@@ -1,0 +1,95 @@
+"""embedding and its gradient."""
+
+import logging
+from collections.abc import Callable
+
+from torch import Tensor
+
+from ..kernels.read import plan_read
+from ..kernels.rows import Rows
+from ..kernels.segments import plan_segments
+from ..runtime.handoff import DecomposeError, UnsupportedError, is_wrapped, needs_dispatcher
+from ..runtime.launch import Launch, allocator, skip
+from ..runtime.layout import Layout, describe, planner
+from .checks import check_index_dtype, check_indexable, check_operands
+from .slices import access_slices
+
+logger = logging.getLogger(__name__)
+
+
+def embedding(
+    weight: Tensor, indices: Tensor, padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
+) -> Tensor:
+    """out[*i, :] = weight[indices[*i], :]. The other arguments concern only the backward."""
+    table = weight.data_ptr()
+    allocate, read = _plan_forward(describe(weight), describe(indices), table & 15)
+    logger.debug("GEMS EMBEDDING FORWARD")
+    out = allocate()
+    read(table, out.data_ptr(), (indices.data_ptr(),))
+    return out
+
+
+@planner
+def _plan_forward(weight: Layout, indices: Layout, low_address_bits: int) -> tuple[Callable[[], Tensor], Launch]:
+    check_operands("embedding", weight, indices)
+    if len(weight.shape) != 2:
+        raise RuntimeError(f"embedding(): 'weight' must be 2-D, but has shape {list(weight.shape)}")
+    check_index_dtype("embedding", indices)
+    check_indexable("embedding", weight, 0, indices)
+    out = Layout.contiguous((*indices.shape, weight.shape[1]), weight.dtype, weight.device)
+    return allocator(out), plan_read(access_slices(weight, 0, indices, out, low_address_bits)) if out.numel else skip
+
+
+def embedding_backward(
+    grad_outputs: Tensor,
+    indices: Tensor,
+    num_weights: int,
+    padding_idx: int = -1,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    """`embedding_dense_backward`, or PyTorch's sparse tensor of the same gradient."""
+    if needs_dispatcher(grad_outputs) or is_wrapped(indices):
+        raise DecomposeError
+    if sparse:
+        raise UnsupportedError("sparse=True")
+    out = embedding_dense_backward(grad_outputs, indices, num_weights, padding_idx, scale_grad_by_freq)
+    logger.debug("GEMS EMBEDDING BACKWARD")
+    return out
+
+
+def embedding_dense_backward(
+    grad_output: Tensor, indices: Tensor, num_weights: int, padding_idx: int, scale_grad_by_freq: bool
+) -> Tensor:
+    """out[r, :] is the sum of grad_output[*i, :] where indices[*i] is r, or their mean; zero at `padding_idx`."""
+    if grad_output.shape[:-1] != indices.shape and grad_output.dim():
+        grad_output = grad_output.reshape(*indices.shape, grad_output.shape[-1])
+    values = grad_output.data_ptr()
+    allocate, add = _plan_backward(
+        describe(grad_output), describe(indices), num_weights, padding_idx, scale_grad_by_freq, values & 15
+    )
+    logger.debug("GEMS: embedding_dense_backward")
+    out = allocate().zero_()
+    add(out.data_ptr(), values, (indices.data_ptr(),), None)
+    return out
+
+
+@planner
+def _plan_backward(
+    grad: Layout, indices: Layout, num_weights: int, padding_idx: int, mean: bool, low_address_bits: int
+) -> tuple[Callable[[], Tensor], Launch]:
+    check_operands("embedding_backward", grad, indices)
+    check_index_dtype("embedding_backward", indices)
+    if not grad.dtype.is_floating_point:
+        raise UnsupportedError(f"{grad.dtype} data")
+    if not grad.shape:
+        raise IndexError("embedding_backward(): the gradient must have at least one dimension")
+    if num_weights < 0:
+        raise RuntimeError(f"embedding_backward(): num_weights must not be negative, but is {num_weights}")
+    out = Layout.contiguous((num_weights, grad.shape[-1]), grad.dtype, grad.device)
+    if not grad.numel:
+        return allocator(out), skip
+    check_indexable("embedding_backward", out, 0, indices)
+    skipped = padding_idx if 0 <= padding_idx < num_weights else -1
+    rows = Rows.of(access_slices(out, 0, indices, grad, low_address_bits), skipped)
+    return allocator(out), plan_segments(rows, "add", into_zeros=True, mean=mean)

@@ -1,0 +1,93 @@
+"""index_add."""
+
+import logging
+
+import torch
+from torch import Tensor
+
+from ..kernels.atomics import computed_in
+from ..kernels.update import plan_update
+from ..runtime.launch import Launch, skip
+from ..runtime.layout import Layout, describe, planner
+from .checks import (
+    Number,
+    check_disjoint,
+    check_index_dtype,
+    check_indexable,
+    check_operands,
+    check_writable,
+    is_deterministic,
+    prepare_out,
+    scalar_bits,
+    wrap_dim,
+)
+from .slices import access_slices
+
+logger = logging.getLogger(__name__)
+
+
+def index_add(
+    inp: Tensor, dim: int, index: Tensor, src: Tensor, alpha: Number = 1, *, out: Tensor | None = None
+) -> Tensor:
+    """A copy of `inp` with out[i, index[j], k] += alpha * src[i, j, k], for dim 1."""
+    if out is None:
+        out = inp.clone(memory_format=torch.contiguous_format)
+    else:
+        _check(Layout.of(inp), dim, Layout.of(index), Layout.of(src))
+        scalar_bits(alpha, computed_in(inp.dtype))  # an overflow must raise before the copy
+        prepare_out("index_add", out, inp.shape, inp, inputs=[index, src], twins=[inp])
+        out.copy_(inp)
+    _index_add(out, dim, index, src, alpha)
+    logger.debug("GEMS INDEX ADD")
+    return out
+
+
+def index_add_(inp: Tensor, dim: int, index: Tensor, src: Tensor, alpha: Number = 1) -> Tensor:
+    """`index_add`, in place."""
+    _index_add(inp, dim, index, src, alpha)
+    logger.debug("GEMS INDEX ADD_")
+    return inp
+
+
+def _index_add(target: Tensor, dim: int, index: Tensor, src: Tensor, alpha: Number) -> None:
+    table, values, indices, scaled = target.data_ptr(), src.data_ptr(), index.data_ptr(), alpha != 1
+    add, table_bytes, index_bytes, src_bytes = _plan(
+        describe(target), dim, describe(index), describe(src), scaled, (table | values) & 15, is_deterministic()
+    )
+    if -src_bytes < values - table < table_bytes or -index_bytes < indices - table < table_bytes:
+        check_disjoint(target, src)
+        check_disjoint(target, index)
+    add(table, values, (indices,), scalar_bits(alpha, computed_in(target.dtype)) if scaled else None)
+
+
+def _check(inp: Layout, dim: int, index: Layout, src: Layout) -> int:
+    """Returns `dim`, wrapped."""
+    check_operands("index_add", inp, index, src)
+    dim = wrap_dim(dim, inp)
+    if len(index.shape) > 1:
+        raise IndexError(f"index_add(): Index is supposed to be a vector, but has shape {list(index.shape)}")
+    check_index_dtype("index_add", index)
+    if src.dtype != inp.dtype:
+        raise RuntimeError(f"index_add(): self ({inp.dtype}) and source ({src.dtype}) must have the same dtype")
+    expected = (*inp.shape[:dim], index.numel, *inp.shape[dim + 1 :]) if inp.shape else ()
+    if src.shape != expected or (not inp.shape and index.numel != 1):
+        raise RuntimeError(
+            f"index_add(): source must have the shape of self {list(inp.shape)}, but with the number of indices "
+            f"({index.numel}) at dimension {dim}. Got {list(src.shape)}"
+        )
+    check_indexable("index_add", inp, dim, index)
+    return dim
+
+
+@planner
+def _plan(
+    target: Layout, dim: int, index: Layout, src: Layout, scaled: bool, low_address_bits: int, ordered: bool
+) -> tuple[Launch, int, int, int]:
+    """The launch, and the bytes that the target, the index and the source span."""
+    dim = _check(target, dim, index, src)
+    check_writable(target)
+    add = skip
+    if src.numel:
+        access = access_slices(target.at_least_1d(), dim, index.at_least_1d(), src.at_least_1d(), low_address_bits)
+        add = plan_update(access, "add", ordered, scaled)
+    return add, target.span_bytes, index.span_bytes, src.span_bytes

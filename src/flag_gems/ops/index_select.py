@@ -1,0 +1,50 @@
+"""index_select."""
+
+import logging
+from collections.abc import Callable
+
+from torch import Tensor
+
+from ..kernels.read import plan_read
+from ..runtime.launch import Launch, allocator, skip
+from ..runtime.layout import Layout, describe, planner
+from .checks import check_index_dtype, check_indexable, check_operands, prepare_out, wrap_dim
+from .slices import access_slices
+
+logger = logging.getLogger(__name__)
+
+
+def index_select(inp: Tensor, dim: int, index: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """out[i, j, k] = inp[i, index[j], k], for dim 1."""
+    table = inp.data_ptr()
+    shape, allocate, read = _plan(describe(inp), dim, describe(index), None, table & 15)
+    if out is None:
+        out = allocate()
+    else:
+        prepare_out("index_select", out, shape, inp, inputs=[inp, index])
+        table = inp.data_ptr()  # resizing a view of the same storage moves it
+        _, _, read = _plan(describe(inp), dim, describe(index), describe(out), (table | out.data_ptr()) & 15)
+    logger.debug("GEMS INDEX SELECT")
+    read(table, out.data_ptr(), (index.data_ptr(),))
+    return out
+
+
+@planner
+def _plan(
+    inp: Layout, dim: int, index: Layout, out: Layout | None, low_address_bits: int
+) -> tuple[tuple[int, ...], Callable[[], Tensor], Launch]:
+    check_operands("index_select", inp, index)
+    dim = wrap_dim(dim, inp)
+    if len(index.shape) > 1:
+        error = IndexError if inp.device.type == "cpu" else RuntimeError  # native's type depends on the device
+        raise error(f"index_select(): Index is supposed to be a vector, but has shape {list(index.shape)}")
+    check_index_dtype("index_select", index)
+    if not inp.shape and index.numel != 1:
+        raise RuntimeError(f"index_select(): Index to scalar can have only 1 value, got {index.numel} value(s)")
+    shape = (*inp.shape[:dim], index.numel, *inp.shape[dim + 1 :]) if inp.shape else ()
+    out = out or Layout.contiguous(shape, inp.dtype, inp.device)
+    check_indexable("index_select", inp, dim, index)
+    if not out.numel:
+        return shape, allocator(out), skip
+    access = access_slices(inp.at_least_1d(), dim, index.at_least_1d(), out.at_least_1d(), low_address_bits)
+    return shape, allocator(out), plan_read(access)
