@@ -15,6 +15,7 @@ from flag_gems.dispatch.contexts import is_registered
 
 from . import timers
 
+ROUNDS = 9  # the two sides take turns, so that the host's moods reach both
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 COLUMNS = {  # a key of a row: its heading and its format
     "native_ms": ("Torch Latency (ms)", ".6f"),
@@ -122,16 +123,20 @@ class Benchmark:
             )
 
     def _measure(self, case, dtype, mode):
-        def time(timed):
-            return getattr(timers, mode)(timed.prepare, self.settings.warmup_ms, self.settings.measure_ms)
+        def time(key, timed):
+            durations = self.settings.warmup_ms / ROUNDS, self.settings.measure_ms / ROUNDS
+            times.setdefault(key, []).append(getattr(timers, mode)(timed.prepare, *durations))
 
-        assert not is_registered(), "our kernels are still registered, which slows native: run without other threads"
         _check(case, dtype)
-        row = {"detail": case.detail, "native_ms": time(case)}
-        if case.rival:
-            row["rival_ms"] = time(case.rival)
-        with flag_gems.use_gems(strict=True):
-            row["gems_ms"] = time(case)
+        times = {}
+        for _ in range(ROUNDS):
+            assert not is_registered(), "we are still registered, which slows native: run without other threads"
+            time("native_ms", case)
+            if case.rival:
+                time("rival_ms", case.rival)
+            with flag_gems.use_gems(strict=True):
+                time("gems_ms", case)
+        row = {"detail": case.detail} | {key: statistics.median(rounds) for key, rounds in times.items()}
         row["speedup"] = row["native_ms"] / row["gems_ms"]
         if case.moved_bytes:
             row["gbps"] = case.moved_bytes / row["gems_ms"] / 1e6

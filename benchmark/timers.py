@@ -15,7 +15,7 @@ def kernel(prepare, warmup_ms, measure_ms):
 
 
 def operator(prepare, warmup_ms, measure_ms):
-    """Wall time between synchronisations. A busy host only ever adds, so the best of ten rounds counts."""
+    """Wall time between synchronisations. A busy host only ever adds, so the best of three rounds counts."""
     call = prepare()
 
     def time_calls(count):
@@ -28,7 +28,7 @@ def operator(prepare, warmup_ms, measure_ms):
 
     estimate = min(time_calls(3) for _ in range(2))
     time_calls(1 + int(warmup_ms / estimate))
-    return min(time_calls(1 + int(measure_ms / 10 / estimate)) for _ in range(10))
+    return min(time_calls(1 + int(measure_ms / 3 / estimate)) for _ in range(3))
 
 
 def cudagraph(prepare, warmup_ms, measure_ms):

@@ -14,6 +14,7 @@ if not torch.cuda.device_count():
 import flag_gems
 from flag_gems.registry import NAMES
 from flag_gems.runtime import launch
+from flag_gems.runtime.plans import forget_plans
 
 ON_GPU = flag_gems.device == "cuda"
 TO_CPU = False
@@ -58,13 +59,6 @@ def _seed():
 
 def _package_modules():
     return [module for name, module in list(sys.modules.items()) if name.startswith("flag_gems.")]
-
-
-def forget_plans():
-    for module in _package_modules():
-        for name, value in vars(module).items():
-            if name.startswith("_plan") and hasattr(value, "cache_clear"):
-                value.cache_clear()
 
 
 @pytest.fixture

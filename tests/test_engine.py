@@ -111,7 +111,7 @@ def read_back(memory, address, count):
 def test_every_sort_is_stable(name, rows, count):
     index = LAWS["skewed"](rows, count)
     index[-1] = rows - 1
-    memory, keys, order = SORTS[name](Rows.of(access(rows, 2, count)))((index.data_ptr(),))
+    memory, keys, order = SORTS[name](Rows.of(access(rows, 2, count)))(0, (index.data_ptr(),))
     memory, expected = memory if isinstance(memory, tuple) else [memory], index.sort(stable=True)
     gems_assert_equal(read_back(memory, keys, count), expected.values)
     gems_assert_equal(read_back(memory, order, count), expected.indices)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import ops
 from ..runtime import device
-from ..runtime.handoff import DecomposeError, UnsupportedError, needs_dispatcher
+from ..runtime.handoff import DecomposeError, UnsupportedError, is_disguised, is_tracked
 from .contexts import all_registered_ops, is_open, use_gems
 
 P = ParamSpec("P")
@@ -29,7 +29,8 @@ def publish(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
     @functools.wraps(function)
     def public(*args: P.args, **kwargs: P.kwargs) -> Tensor:
         tensors = list(_tensors((*args, *kwargs.values())))
-        if available and not (is_open() or device.switched_off() or any(map(needs_dispatcher, tensors))):
+        are_plain = not any(is_disguised(tensor) or is_tracked(tensor) for tensor in tensors)
+        if available and are_plain and not (is_open() or device.switched_off()):
             try:
                 result = function(*args, **kwargs)
             except (UnsupportedError, DecomposeError):

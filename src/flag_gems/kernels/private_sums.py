@@ -10,7 +10,7 @@ from .access import Access, Axis, coalesce, dot, tile, tile_position
 from .atomics import computed_in, from_bits
 from .tile_sums import DEPTH, Side, Sums, choose_tile, plan_tile_sums
 
-FOLD_COPIES, FOLD_BLOCK = 16, 64
+FOLD_TILE = 1024
 
 
 def fits_private_sums(access: Access) -> bool:
@@ -42,11 +42,12 @@ def plan_private_sums(access: Access, scaled: bool) -> Launch:
     add = plan_tile_sums(sums, shape, copies)
 
     walk = [Axis(axis.size, axis.table, stride, ()) for axis, stride in zip(axes, copy.strides, strict=True)]
-    tiling = tile(Access(table, tuple(walk), (), alignment=1), FOLD_BLOCK)
+    at_once = 128 if copies > 32 else 8
+    tiling = tile(Access(table, tuple(walk), (), alignment=1), FOLD_TILE // at_once)
     operands = (table.dtype, sum_dtype, int if scaled else None)
     scalars = (*tiling.scalars[:2], copies, copy.numel)
-    reach = max(table.span, (copies + FOLD_COPIES) * copy.numel)
-    call = Call(fold_kernel, tiling.programs, operands, scalars, (FOLD_COPIES, FOLD_BLOCK), reach)
+    reach = max(table.span, (copies + at_once) * copy.numel)
+    call = Call(fold_kernel, tiling.programs, operands, scalars, (at_once, FOLD_TILE // at_once), reach)
     fold = bind(call, table.device)
 
     def launch(table: int, values: int, indices: tuple[int], factor: int | None) -> None:

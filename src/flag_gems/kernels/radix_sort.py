@@ -3,7 +3,6 @@
 Each pass counts every block's digits, sums the counts over the blocks, and moves the rows.
 """
 
-from collections.abc import Callable
 
 import torch
 import triton
@@ -13,7 +12,7 @@ from torch import Tensor
 from ..runtime import shared_memory
 from ..runtime.launch import Call, allocator, bind
 from ..runtime.layout import Layout, ceil_div
-from .rows import Rows, plan_keys
+from .rows import Rows, Sort, plan_keys
 
 MOST_BITS = 9
 ITEMS = 8
@@ -21,7 +20,7 @@ SCAN_BLOCKS, SCAN_DIGITS = 256, 8
 SCRATCHPAD_BYTES = 36 * 1024
 
 
-def plan_radix_sort(rows: Rows) -> Callable[[tuple[int, ...]], tuple[Tensor, int, int]]:
+def plan_radix_sort(rows: Rows) -> Sort:
     where, length, i32 = rows.access.table.device, rows.length, torch.int32
     passes = ceil_div(rows.no_key.bit_length(), MOST_BITS)
     bits = max(ceil_div(rows.no_key.bit_length(), passes), 8)
@@ -41,11 +40,11 @@ def plan_radix_sort(rows: Rows) -> Callable[[tuple[int, ...]], tuple[Tensor, int
     move = bind(Call(move_kernel, blocks, operands, (length, pad), (bits, items), length, warps, pad), where)
     size = 4 * length
 
-    def sort(indices: tuple[int, ...]) -> tuple[Tensor, int, int]:
+    def sort(table: int, indices: tuple[int, ...]) -> tuple[Tensor, int, int]:
         memory = allocate()
         keys = memory.data_ptr()
         spare, counts = keys + 2 * size, keys + 4 * size
-        find_keys(keys, indices)
+        find_keys(table, keys, indices)
         for shift in range(0, passes * bits, bits):
             count(counts, keys, shift)
             scan(counts)

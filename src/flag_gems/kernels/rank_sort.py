@@ -1,6 +1,5 @@
 """A stable sort for few rows, in at most two launches: each row counts the rows that go before it."""
 
-from collections.abc import Callable
 
 import triton
 import triton.language as tl
@@ -9,16 +8,16 @@ from torch import Tensor
 from ..runtime.launch import Call, allocator, bind
 from ..runtime.layout import Layout, ceil_div
 from .access import assert_in_bounds
-from .rows import Rows, keys_of
+from .rows import Rows, Sort, clear, keys_of, with_clearing
 
 ONE_BLOCK = 4096  # up to here, comparing all pairs is quicker than a second launch
 BLOCK = 1024
 OWN, OTHERS = 32, 1024
-RANK_WARPS = 16
+RANK_WARPS = 8
 MERGED_ROWS, MERGED_BLOCKS = 32, 16
 
 
-def plan_rank_sort(rows: Rows) -> Callable[[tuple[int, ...]], tuple[Tensor, int, int]]:
+def plan_rank_sort(rows: Rows) -> Sort:
     """Ranks the rows within blocks by comparing all pairs, then among blocks by binary search."""
     access, length, dtype = rows.access, rows.length, rows.key_dtype
     where, size = access.table.device, length * dtype.itemsize
@@ -26,15 +25,16 @@ def plan_rank_sort(rows: Rows) -> Callable[[tuple[int, ...]], tuple[Tensor, int,
     allocate = allocator(Layout.contiguous((2 if length <= block else 4, length), dtype, where))
     operands, scalars = (dtype, access.index_dtypes), (rows.keying, length, block)
     constants = (access.wraps, OWN, OTHERS)
-    rank = bind(Call(rank_kernel, ceil_div(length, OWN), operands, scalars, constants, access.reach, RANK_WARPS), where)
+    call = Call(rank_kernel, ceil_div(length, OWN), operands, scalars, constants, access.reach, RANK_WARPS)
+    rank = bind(with_clearing(rows, call), where)
     if length > block:
         programs, sizes = ceil_div(length, MERGED_ROWS), (BLOCK, MERGED_ROWS, MERGED_BLOCKS)
         merge = bind(Call(merge_kernel, programs, (dtype, dtype), (length,), sizes, 2 * length), where)
 
-    def sort(indices: tuple[int, ...]) -> tuple[Tensor, int, int]:
+    def sort(table: int, indices: tuple[int, ...]) -> tuple[Tensor, int, int]:
         memory = allocate()
         keys = memory.data_ptr()
-        rank(keys, indices)
+        rank(table, keys, indices)
         if length > block:
             merge(keys + 2 * size, keys)
             keys += 2 * size
@@ -45,17 +45,23 @@ def plan_rank_sort(rows: Rows) -> Callable[[tuple[int, ...]], tuple[Tensor, int,
 
 @triton.jit
 def rank_kernel(
+    table: tl.tensor,
     out: tl.tensor,
     indices: tl.tuple,
     keying: tl.tuple,
     length: tl.tensor,
     block: tl.tensor,
+    words: tl.tensor,
     WRAP: tl.constexpr,
     OWN: tl.constexpr,
     OTHERS: tl.constexpr,
 ) -> None:
     """Sorts each block of rows into `out`, which holds all the keys and then all the row numbers."""
     KEY: tl.constexpr = out.dtype.element_ty
+    beyond = tl.program_id(0) - tl.cdiv(length, OWN)
+    if beyond >= 0:
+        clear(table, words, beyond)
+        return
     first = tl.program_id(0) * OWN
     row = first + tl.arange(0, OWN)
     key, valid = keys_of(row, row < length, indices, keying, WRAP)

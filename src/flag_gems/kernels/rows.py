@@ -1,6 +1,7 @@
 """An access seen as rows, each of which goes to one place in the table, and the integer key of that place."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,9 +10,26 @@ import triton.language as tl
 
 from ..runtime.launch import INT32_REACH, Call, Launch, bind
 from ..runtime.layout import ceil_div
-from .access import Access, Axis, assert_in_bounds, coalesce, look_up, merge_neighbours, strides_of, unravel, vectorize
+from .access import (
+    Access,
+    Axis,
+    assert_in_bounds,
+    coalesce,
+    look_up,
+    merge_neighbours,
+    strides_of,
+    unravel,
+    vectorize,
+    vectors,
+)
 
 BLOCK = 1024
+CLEAR_BLOCK = tl.constexpr(8192)  # in 16-bit words
+
+
+# Takes the table's address and a tuple of index addresses. Returns the memory to keep alive, and the addresses
+# of the sorted keys and of the number of the row that each came from, both in `Rows.key_dtype`.
+Sort = Callable[[int, tuple[int, ...]], tuple[object, int, int]]
 
 
 class Rows(NamedTuple):
@@ -22,9 +40,10 @@ class Rows(NamedTuple):
     unit: int  # a key times this is an offset in the table
     no_key: int  # the key of rows that go nowhere, larger than any other
     skipped: int  # a key whose rows are to go nowhere, or -1
+    fresh: bool  # whether the table is new, dense memory that must be zero where no row goes
 
     @classmethod
-    def of(cls, access: Access, skipped: int = -1) -> "Rows":
+    def of(cls, access: Access, skipped: int = -1, fresh: bool = False) -> "Rows":
         padding = [Axis(1, 0, 0, (0,) * len(access.indices))]
         axes = merge_neighbours([axis for axis in reversed(access.axes) if not _is_column(axis)]) or padding
         columns = coalesce(filter(_is_column, access.axes)) or padding
@@ -33,7 +52,7 @@ class Rows(NamedTuple):
         extents = [(axis.size, axis.table) for axis in axes] + [(index.bound, index.step) for index in access.indices]
         unit = math.gcd(*[stride for _, stride in extents]) or 1
         no_key = 1 + sum([(size - 1) * stride for size, stride in extents]) // unit
-        return cls(access, axes, both[: len(columns)], vector, unit, no_key, skipped)
+        return cls(access, axes, both[: len(columns)], vector, unit, no_key, skipped, fresh)
 
     @property
     def length(self) -> int:
@@ -61,19 +80,54 @@ def _is_column(axis: Axis) -> bool:
     return bool(axis.table) and not any(axis.indices)
 
 
-def plan_keys(rows: Rows) -> Launch:
-    """The launch takes the address for the keys, and a tuple of index addresses."""
-    access, programs = rows.access, ceil_div(rows.length, BLOCK)
-    operands, scalars = (rows.key_dtype, access.index_dtypes), (rows.keying, rows.length)
-    return bind(
-        Call(keys_kernel, programs, operands, scalars, (access.wraps, BLOCK), access.reach), access.table.device
+def with_clearing(rows: Rows, call: Call) -> Call:
+    """Gives a sort's first kernel the table as its first operand, and more programs to zero it if it is fresh.
+
+    The sort waits mostly on latency, so the zeros come at little cost beside it.
+    """
+    words = rows.access.table.span_bytes // 2 if rows.fresh else None
+    return call._replace(
+        programs=call.programs + ceil_div(words or 0, CLEAR_BLOCK.value),
+        operands=(torch.int16 if rows.fresh else None, *call.operands),
+        scalars=(*call.scalars, words),
+        reach=max(call.reach, words or 0),
     )
 
 
 @triton.jit
+def clear(table: tl.tensor, words: tl.tensor, block: tl.tensor) -> None:
+    if table is not None:
+        start = block.to(words.dtype) * CLEAR_BLOCK
+        place = start + 8 * tl.arange(0, CLEAR_BLOCK // 8)
+        tl.store(vectors(table + place, 8), 0, mask=(place + 8 <= words)[:, None])
+        if block == 0:
+            tail = words - 1 - tl.arange(0, 8)
+            tl.store(table + tail, 0, mask=tail >= 0)
+
+
+def plan_keys(rows: Rows) -> Launch:
+    """The launch takes the table's address, one for the keys, and a tuple of index addresses."""
+    access, programs = rows.access, ceil_div(rows.length, BLOCK)
+    operands, scalars = (rows.key_dtype, access.index_dtypes), (rows.keying, rows.length)
+    call = Call(keys_kernel, programs, operands, scalars, (access.wraps, BLOCK), access.reach)
+    return bind(with_clearing(rows, call), access.table.device)
+
+
+@triton.jit
 def keys_kernel(
-    keys: tl.tensor, indices: tl.tuple, keying: tl.tuple, length: tl.tensor, WRAP: tl.constexpr, BLOCK: tl.constexpr
+    table: tl.tensor,
+    keys: tl.tensor,
+    indices: tl.tuple,
+    keying: tl.tuple,
+    length: tl.tensor,
+    words: tl.tensor,
+    WRAP: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
+    beyond = tl.program_id(0) - tl.cdiv(length, BLOCK)
+    if beyond >= 0:
+        clear(table, words, beyond)
+        return
     row = tl.program_id(0).to(length.dtype) * BLOCK + tl.arange(0, BLOCK)
     key, valid = keys_of(row, row < length, indices, keying, WRAP)
     tl.store(keys + row, key, mask=row < length)

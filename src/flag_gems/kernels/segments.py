@@ -22,12 +22,12 @@ from .sort import plan_sort
 
 THREADS = 256
 UNROLL = 4
-STRIP_BYTES = 128
+STRIP_BYTES = (512, 256, 128)
 FINAL_STRIP_BYTES = 32
-MOST_STEPS = 32
-FINAL_STEPS = 16
-WAVES = 4
-SCRATCH_BYTES_A_ROW = 24
+MOST_STEPS = 64
+FINAL_STEPS = 16  # up to here, one chunk takes less time than a second launch
+RESIDENT = 3  # programs whose registers fit a processor
+SCRATCH_BYTES_A_ROW = 24  # with the sort's 16, no more than native's sort takes
 LENGTHS_BLOCK = 256
 
 
@@ -38,26 +38,28 @@ class Split(NamedTuple):
 
 
 def choose_split(length: int, rows: Rows, card: Hardware, first: bool) -> Split:
+    """Wide strips read memory best, and narrow ones need less scratch to fill the card."""
     dtype, vectors_a_row = rows.access.table.dtype, rows.width // rows.vector
-    row_bytes = rows.width * computed_in(dtype).itemsize
-    lanes = min((STRIP_BYTES if first else FINAL_STRIP_BYTES) // (rows.vector * dtype.itemsize), 32)
-    lanes = min(max(lanes, THREADS // ceil_pow2(ceil_div(length, UNROLL))), ceil_pow2(vectors_a_row))
-    walkers, strips = THREADS // lanes, ceil_div(vectors_a_row, lanes)
-    steps = ceil_div(length, walkers)
-    if steps > FINAL_STEPS:
-        to_fill_the_card = ceil_div(steps * strips, WAVES * card.processors)
-        to_bound_scratch = ceil_div(2 * row_bytes, SCRATCH_BYTES_A_ROW * walkers) if first else 0
-        steps = min(steps, max(min(to_fill_the_card, MOST_STEPS), to_bound_scratch))
-    steps = ceil_div(steps, UNROLL) * UNROLL
-    return Split(lanes, steps, ceil_div(length, walkers * steps))
+    fewest_rows = ceil_div(2 * rows.width * computed_in(dtype).itemsize, SCRATCH_BYTES_A_ROW) if first else 0
+    for strip_bytes in STRIP_BYTES if first else (FINAL_STRIP_BYTES,):
+        lanes = min(strip_bytes // (rows.vector * dtype.itemsize), 32)
+        lanes = min(max(lanes, THREADS // ceil_pow2(ceil_div(length, UNROLL))), ceil_pow2(vectors_a_row))
+        walkers, strips = THREADS // lanes, ceil_div(vectors_a_row, lanes)
+        steps = ceil_div(length, walkers)
+        if steps > FINAL_STEPS:
+            to_fill_the_card = min(ceil_div(steps * strips, RESIDENT * card.processors), MOST_STEPS)
+            steps = min(steps, max(to_fill_the_card, ceil_div(fewest_rows, walkers)))
+        steps = ceil_div(steps, UNROLL) * UNROLL
+        chunks = ceil_div(length, walkers * steps)
+        if chunks * strips >= 2 * card.processors:
+            break
+    return Split(lanes, steps, chunks)
 
 
-def plan_segments(
-    rows: Rows, reduce: str | None, scaled: bool = False, into_zeros: bool = False, mean: bool = False
-) -> Launch:
+def plan_segments(rows: Rows, reduce: str | None, scaled: bool = False, mean: bool = False) -> Launch:
     """`reduce` is "add", "multiply" or None, for which the last row wins. The launch takes what `plan_write`'s does.
 
-    With `into_zeros` the table need not be read. With `mean` each row is divided by the length of its run.
+    With `mean` each row is divided by the length of its run.
     """
     table, key, width = rows.access.table, rows.key_dtype, rows.width
     where, card = table.device, hardware(table.device)
@@ -78,7 +80,7 @@ def plan_segments(
         operands = (dtype, *inputs, partial, key, int if scaled else None)
         columns = (width // rows.vector, split.lanes, sizes, in_table)
         scalars = (length, split.steps, rows.no_key, rows.unit, columns, sources)
-        constants = (reduce or "last", into_zeros, THREADS, UNROLL, rows.vector)
+        constants = (reduce or "last", rows.fresh, THREADS, UNROLL, rows.vector)
         programs = split.chunks * ceil_div(width // rows.vector, split.lanes)
         reach = max(rows.access.reach, length + THREADS * split.steps)
         call = Call(segments_kernel, programs, operands, scalars, constants, reach, THREADS // 32)
@@ -91,7 +93,7 @@ def plan_segments(
     needs_scratch = mean or len(levels) > 1
 
     def launch(table: int, values: int, indices: tuple[int, ...], factor: int | None) -> None:
-        _sorted, keys, order = sort(indices)
+        _sorted, keys, order = sort(table, indices)
         start = (_scratch := allocate()).data_ptr() if needs_scratch else 0
         if measure_runs:
             measure_runs(start + scratch_bytes, keys)
@@ -142,7 +144,7 @@ def segments_kernel(
     columns: tl.tuple,
     sources: tl.tuple,
     REDUCE: tl.constexpr,
-    INTO_ZEROS: tl.constexpr,
+    FRESH: tl.constexpr,
     THREADS: tl.constexpr,
     UNROLL: tl.constexpr,
     VECTOR: tl.constexpr,
@@ -178,7 +180,7 @@ def segments_kernel(
             if run_lengths is not None:
                 item = widen(item) / tl.load(run_lengths + place, mask=wanted, other=1)[:, None]
             finishes = wanted & (key != next_key) & (key != first_key)
-            old = _load_old(table + key * unit, finishes, REDUCE, INTO_ZEROS, VECTOR)
+            old = _load_old(table + key * unit, finishes, REDUCE, FRESH, VECTOR)
             loaded += ((item, old, key, key != next_key, finishes),)
             key = next_key
         for ahead in tl.static_range(UNROLL):
@@ -210,7 +212,7 @@ def segments_kernel(
         run, run_key = (head, total)[side], (first_key, last_key)[side]
         is_partial = has_neighbours & ((run_key == chunk_first) | (run_key == chunk_last))
         complete = ends_here[side] & ~is_partial & (run_key != no_key)
-        earlier = _load_old(table + run_key * unit, complete, REDUCE, INTO_ZEROS, VECTOR)
+        earlier = _load_old(table + run_key * unit, complete, REDUCE, FRESH, VECTOR)
         _store_new(table + run_key * unit, earlier, run, complete, factor, REDUCE)
         slot = partials + tl.where(run_key == chunk_last, vectors_a_row * VECTOR, 0)
         tl.store(vectors(slot, VECTOR), run, mask=(ends_here[side] & is_partial)[:, None])
@@ -241,9 +243,9 @@ def _combine(earlier: tl.tensor, later: tl.tensor, REDUCE: tl.constexpr) -> tl.t
 
 @triton.jit
 def _load_old(
-    starts: tl.tensor, mask: tl.tensor, REDUCE: tl.constexpr, INTO_ZEROS: tl.constexpr, VECTOR: tl.constexpr
+    starts: tl.tensor, mask: tl.tensor, REDUCE: tl.constexpr, FRESH: tl.constexpr, VECTOR: tl.constexpr
 ) -> tl.tensor:
-    if INTO_ZEROS or REDUCE == "last":
+    if FRESH or REDUCE == "last":
         old = tl.zeros([starts.shape[0], VECTOR], starts.dtype.element_ty)
     else:
         old = tl.load(vectors(starts, VECTOR), mask=mask[:, None])

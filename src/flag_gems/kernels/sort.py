@@ -1,6 +1,5 @@
 """Sorts rows by key, stably. Which sort does it follows from the number of rows and the card."""
 
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -10,18 +9,12 @@ from ..runtime.launch import allocator
 from ..runtime.layout import Layout
 from .radix_sort import SCRATCHPAD_BYTES, plan_radix_sort
 from .rank_sort import plan_rank_sort
-from .rows import Rows, plan_keys
-
-# Takes a tuple of index addresses. Returns the memory to keep alive, and the addresses of the sorted keys
-# and of the number of the row that each came from, both in `rows.key_dtype`.
-Sort = Callable[[tuple[int, ...]], tuple[object, int, int]]
-
-MOST_ROWS_BY_RANK = 1 << 15
+from .rows import Rows, Sort, plan_keys
 
 
 def most_rows_by_rank(card: Hardware) -> int:
     """The work of ranking grows with the square of the length, and is spread over the card."""
-    return min(MOST_ROWS_BY_RANK, 256 * card.processors)
+    return 192 * card.processors
 
 
 def plan_sort(rows: Rows) -> Sort:
@@ -37,9 +30,9 @@ def plan_torch_sort(rows: Rows) -> Sort:
     allocate = allocator(Layout.contiguous((rows.length,), rows.key_dtype, rows.access.table.device))
     find_keys = plan_keys(rows)
 
-    def sort(indices: tuple[int, ...]) -> tuple[tuple[Tensor, Tensor], int, int]:
+    def sort(table: int, indices: tuple[int, ...]) -> tuple[tuple[Tensor, Tensor], int, int]:
         keys = allocate()
-        find_keys(keys.data_ptr(), indices)
+        find_keys(table, keys.data_ptr(), indices)
         keys, order = keys.sort(stable=True)
         order = order.to(keys.dtype)
         return (keys, order), keys.data_ptr(), order.data_ptr()

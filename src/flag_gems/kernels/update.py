@@ -2,8 +2,10 @@
 
 import torch
 
+from ..runtime.device import hardware
 from ..runtime.launch import Launch
 from .access import BITS, Access
+from .key_scan import plan_key_scan, scanning_pays
 from .private_sums import fits_private_sums, plan_private_sums
 from .rows import Rows
 from .segments import plan_segments
@@ -14,6 +16,7 @@ FEW_DESTINATIONS = 1 << 14
 MANY_TERMS = 1 << 18
 WIDE_ROW_BYTES = 128
 LARGE_BYTES = 32 << 20
+FEW_ROWS = 8192
 
 
 def is_crowded(access: Access) -> bool:
@@ -33,7 +36,8 @@ def choose_strategy(access: Access, reduce: str | None, ordered: bool) -> str:
     if not crowded and not large:
         return "atomic"
     wide = access.row_bytes >= WIDE_ROW_BYTES
-    if wide and large:
+    # With so few rows, even atomics that all collide finish before a sort would.
+    if wide and large and (terms * dtype.itemsize > FEW_ROWS * access.row_bytes or terms > access.destinations):
         return "sorted"
     # 16-bit atomics round at every step, swap loops starve, and atomics on few addresses wait for each other.
     atomics_suffer = dtype.itemsize <= 2 or reduce == "multiply"
@@ -49,10 +53,18 @@ def plan_update(access: Access, reduce: str | None, ordered: bool, scaled: bool 
     """With `ordered`, results repeat bit for bit and the last write wins. The launch takes what `plan_write`'s does."""
     strategy = choose_strategy(access, reduce, ordered)
     if strategy == "sorted":
-        return plan_segments(Rows.of(access), reduce, scaled)
+        return plan_in_order(Rows.of(access), reduce, scaled)
     if strategy == "private":
         return plan_private_sums(access, scaled)
     return plan_write(access, reduce, scaled=scaled)
+
+
+def plan_in_order(rows: Rows, reduce: str | None, scaled: bool = False, mean: bool = False) -> Launch:
+    """The "sorted" strategy, with the arguments of `plan_segments`. Small sums get by without the sort."""
+    table = rows.access.table
+    if reduce == "add" and table.dtype.is_floating_point and scanning_pays(rows, hardware(table.device)):
+        return plan_key_scan(rows, scaled, mean)
+    return plan_segments(rows, reduce, scaled, mean)
 
 
 def plan_update_with_scalar(access: Access, reduce: str | None) -> Launch:

@@ -36,7 +36,7 @@ def plan_write(access: Access, reduce: str | None, from_scalar: bool = False, sc
     lines = min(floor_pow2(hardware(access.table.device).cache_bytes // CACHE_SHARE // line_bytes), MOST_LINES)
     tiling = tile(access, BLOCK, STRIP, lines)
     operands = (dtype, int if from_scalar else dtype, access.index_dtypes, int if scaled else None)
-    scalars = (*tiling.scalars, access.table.span)
+    scalars = (*tiling.scalars, access.table.span if method == "add" and dtype.itemsize == 2 else None)
     constants = (method, access.wraps, BLOCK, tiling.vector)
     call = Call(write_kernel, tiling.programs, operands, scalars, constants, access.reach, WARPS)
     return bind(call, access.table.device)

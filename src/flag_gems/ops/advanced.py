@@ -15,6 +15,16 @@ from .checks import INDEX_DTYPES, check_operands
 MASK_DTYPES = (torch.bool, torch.uint8)
 
 
+def split_gaps(indices: Sequence[Tensor | None]) -> tuple[tuple[bool, ...], list[Tensor]]:
+    """Which entries are None, and the others."""
+    return tuple([index is None for index in indices]), [index for index in indices if index is not None]
+
+
+def restore_gaps(gaps: Sequence[bool], given: Sequence[Layout]) -> list[Layout | None]:
+    layouts = iter(given)
+    return [None if is_gap else next(layouts) for is_gap in gaps]
+
+
 def check_indices(inp: Layout, indices: Sequence[Layout | None]) -> bool:
     """Returns whether they are ready for a kernel, with no mask among them and none on another device."""
     given = [index for index in indices if index]

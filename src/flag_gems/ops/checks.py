@@ -42,9 +42,9 @@ def wrap_dim(dim: int, inp: Layout) -> int:
     return dim % rank
 
 
-def check_index_dtype(name: str, index: Layout) -> None:
+def check_index_dtype(name: str, index: Layout, error: type[Exception] = RuntimeError) -> None:
     if index.dtype not in INDEX_DTYPES:
-        raise RuntimeError(f"{name}(): Expected dtype int32/int64 for index, but got {index.dtype}")
+        raise error(f"{name}(): Expected dtype int32/int64 for index, but got {index.dtype}")
 
 
 def check_indexable(name: str, inp: Layout, dim: int, index: Layout) -> None:

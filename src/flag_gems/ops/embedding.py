@@ -7,10 +7,11 @@ from torch import Tensor
 
 from ..kernels.read import plan_read
 from ..kernels.rows import Rows
-from ..kernels.segments import plan_segments
-from ..runtime.handoff import DecomposeError, UnsupportedError, is_wrapped, needs_dispatcher
+from ..kernels.update import plan_in_order
+from ..runtime.handoff import DecomposeError, UnsupportedError, decompose_if_disguised, is_tracked
 from ..runtime.launch import Launch, allocator, skip
-from ..runtime.layout import Layout, describe, planner
+from ..runtime.layout import Layout
+from ..runtime.plans import planner
 from .checks import check_index_dtype, check_indexable, check_operands
 from .slices import access_slices
 
@@ -22,7 +23,7 @@ def embedding(
 ) -> Tensor:
     """out[*i, :] = weight[indices[*i], :]. The other arguments concern only the backward."""
     table = weight.data_ptr()
-    allocate, read = _plan_forward(describe(weight), describe(indices), table & 15)
+    allocate, read = _plan_forward((table & 15,), weight, indices)
     logger.debug("GEMS EMBEDDING FORWARD")
     out = allocate()
     read(table, out.data_ptr(), (indices.data_ptr(),))
@@ -30,7 +31,7 @@ def embedding(
 
 
 @planner
-def _plan_forward(weight: Layout, indices: Layout, low_address_bits: int) -> tuple[Callable[[], Tensor], Launch]:
+def _plan_forward(low_address_bits: int, weight: Layout, indices: Layout) -> tuple[Callable[[], Tensor], Launch]:
     check_operands("embedding", weight, indices)
     if len(weight.shape) != 2:
         raise RuntimeError(f"embedding(): 'weight' must be 2-D, but has shape {list(weight.shape)}")
@@ -49,8 +50,9 @@ def embedding_backward(
     sparse: bool = False,
 ) -> Tensor:
     """`embedding_dense_backward`, or PyTorch's sparse tensor of the same gradient."""
-    if needs_dispatcher(grad_outputs) or is_wrapped(indices):
+    if is_tracked(grad_outputs):
         raise DecomposeError
+    decompose_if_disguised(grad_outputs, indices)
     if sparse:
         raise UnsupportedError("sparse=True")
     out = embedding_dense_backward(grad_outputs, indices, num_weights, padding_idx, scale_grad_by_freq)
@@ -65,18 +67,18 @@ def embedding_dense_backward(
     if grad_output.shape[:-1] != indices.shape and grad_output.dim():
         grad_output = grad_output.reshape(*indices.shape, grad_output.shape[-1])
     values = grad_output.data_ptr()
-    allocate, add = _plan_backward(
-        describe(grad_output), describe(indices), num_weights, padding_idx, scale_grad_by_freq, values & 15
-    )
+    allocate, add = _plan_backward((num_weights, padding_idx, scale_grad_by_freq, values & 15), grad_output, indices)
     logger.debug("GEMS: embedding_dense_backward")
-    out = allocate().zero_()
+    out = allocate()
+    if not grad_output.numel():
+        return out.zero_()
     add(out.data_ptr(), values, (indices.data_ptr(),), None)
     return out
 
 
 @planner
 def _plan_backward(
-    grad: Layout, indices: Layout, num_weights: int, padding_idx: int, mean: bool, low_address_bits: int
+    num_weights: int, padding_idx: int, mean: bool, low_address_bits: int, grad: Layout, indices: Layout
 ) -> tuple[Callable[[], Tensor], Launch]:
     check_operands("embedding_backward", grad, indices)
     check_index_dtype("embedding_backward", indices)
@@ -91,5 +93,5 @@ def _plan_backward(
         return allocator(out), skip
     check_indexable("embedding_backward", out, 0, indices)
     skipped = padding_idx if 0 <= padding_idx < num_weights else -1
-    rows = Rows.of(access_slices(out, 0, indices, grad, low_address_bits), skipped)
-    return allocator(out), plan_segments(rows, "add", into_zeros=True, mean=mean)
+    rows = Rows.of(access_slices(out, 0, indices, grad, low_address_bits), skipped, fresh=True)
+    return allocator(out), plan_in_order(rows, "add", mean=mean)

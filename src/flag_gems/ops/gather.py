@@ -1,21 +1,23 @@
 """gather and its gradient."""
 
+import functools
 import logging
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from ..kernels import tile_sums
 from ..kernels.read import plan_read
 from ..kernels.tile_sums import Side, Sums
-from ..kernels.update import choose_strategy, plan_update
+from ..kernels.update import choose_strategy
 from ..runtime.device import hardware
-from ..runtime.handoff import DecomposeError, UnsupportedError, is_wrapped, needs_dispatcher
+from ..runtime.handoff import DecomposeError, UnsupportedError, decompose_if_disguised, is_tracked
 from ..runtime.launch import Launch, allocator, skip
-from ..runtime.layout import Layout, describe, planner
+from ..runtime.layout import Layout
+from ..runtime.plans import planner
 from .checks import check_operands, is_deterministic, prepare_out, wrap_dim
 from .elements import access_elements, check_elements
+from .scatter import scatter_in_place
 
 logger = logging.getLogger(__name__)
 
@@ -23,13 +25,13 @@ logger = logging.getLogger(__name__)
 def gather(inp: Tensor, dim: int, index: Tensor, out: Tensor | None = None, sparse_grad: bool = False) -> Tensor:
     """out[i, j, k] = inp[i, index[i, j, k], k], for dim 1. `sparse_grad` concerns only the backward."""
     table = inp.data_ptr()
-    allocate, read = _plan_gather(describe(inp), dim, describe(index), None, table & 15)
+    allocate, read = _plan_gather((dim, table & 15), inp, index)
     if out is None:
         out = allocate()
     else:
         prepare_out("gather", out, index.shape, inp, inputs=[inp], twins=[index])
         table = inp.data_ptr()  # resizing a view of the same storage moves it
-        _, read = _plan_gather(describe(inp), dim, describe(index), describe(out), (table | out.data_ptr()) & 15)
+        _, read = _plan_gather((dim, (table | out.data_ptr()) & 15), inp, index, out)
     logger.debug("GEMS GATHER")
     read(table, out.data_ptr(), (index.data_ptr(),))
     return out
@@ -37,7 +39,7 @@ def gather(inp: Tensor, dim: int, index: Tensor, out: Tensor | None = None, spar
 
 @planner
 def _plan_gather(
-    inp: Layout, dim: int, index: Layout, out: Layout | None, low_address_bits: int
+    dim: int, low_address_bits: int, inp: Layout, index: Layout, out: Layout | None = None
 ) -> tuple[Callable[[], Tensor], Launch]:
     check_operands("gather", inp, index)
     dim = wrap_dim(dim, inp)
@@ -49,42 +51,39 @@ def _plan_gather(
 
 def gather_backward(grad: Tensor, self: Tensor, dim: int, index: Tensor, sparse_grad: bool) -> Tensor:
     """Zeros of the shape of `self`, with out[i, index[i, j, k], k] += grad[i, j, k], for dim 1."""
-    if needs_dispatcher(grad) or is_wrapped(index) or is_wrapped(self):
+    if is_tracked(grad):
         raise DecomposeError
     if sparse_grad:
+        decompose_if_disguised(grad, self, index)
         raise UnsupportedError("sparse_grad=True")
-    values, ordered = grad.data_ptr(), is_deterministic()
-    allocate, fused, add = _plan_backward(describe(grad), self.shape, dim, describe(index), values & 15, ordered)
+    allocate, fused = _plan_backward((dim, is_deterministic()), grad, self, index)
     logger.debug("GEMS GATHER BACKWARD")
     out = allocate()
     if fused:
-        add(out.data_ptr(), values, index.data_ptr())
+        fused(out.data_ptr(), grad.data_ptr(), index.data_ptr())
     else:
-        add(out.zero_().data_ptr(), values, (index.data_ptr(),), None)
+        scatter_in_place("gather_backward", out.zero_(), dim, index, grad, "add")
     return out
 
 
-@planner
+@functools.partial(planner, screen=decompose_if_disguised)
 def _plan_backward(
-    grad: Layout, shape: torch.Size, dim: int, index: Layout, low_address_bits: int, ordered: bool
-) -> tuple[Callable[[], Tensor], bool, Launch]:
-    """The allocation, whether the launch writes the zeros too, and the launch."""
+    dim: int, ordered: bool, grad: Layout, inp: Layout, index: Layout
+) -> tuple[Callable[[], Tensor], Launch | None]:
+    """The allocation, and the launch that both zeroes and adds, if that pays."""
     check_operands("gather_backward", grad, index)
-    out = Layout.contiguous(shape, grad.dtype, grad.device)
+    out = Layout.contiguous(inp.shape, grad.dtype, grad.device)
     dim = wrap_dim(dim, out)
     check_elements("gather_backward", out, dim, index, grad)
-    if not index.numel:
-        return allocator(out), False, skip
-    access = access_elements(out, dim, index, grad, low_address_bits)
-    strategy = choose_strategy(access, "add", ordered)
-    if grad.dtype.is_floating_point and strategy != "sorted":
-        extents = access.table.shape
-        sides = [Side(extent, a.size, a.values, *a.indices) for extent, a in zip(extents, access.axes, strict=True)]
-        sums = Sums(out, grad.dtype, index.dtype, sides[:dim], sides[dim], sides[dim + 1 :], access.reach)
-        card = hardware(out.device)
-        tile = tile_sums.choose_tile(sums, card)
-        # Without a scratchpad, the fused kernel rounds 16-bit sums at every step.
-        rounds_often = grad.dtype.itemsize == 2 and not tile.shared and strategy == "private"
-        if tile_sums.fusing_pays(sums, tile, card) and not rounds_often:
-            return allocator(out), True, tile_sums.plan_tile_sums(sums, tile)
-    return allocator(out), False, plan_update(access, "add", ordered)
+    if not index.numel or not grad.dtype.is_floating_point:
+        return allocator(out), None
+    access, card = access_elements(out, dim, index, grad, 0), hardware(out.device)
+    extents = access.table.shape
+    sides = [Side(extent, a.size, a.values, *a.indices) for extent, a in zip(extents, access.axes, strict=True)]
+    sums = Sums(out, grad.dtype, index.dtype, sides[:dim], sides[dim], sides[dim + 1 :], access.reach)
+    tile, strategy = tile_sums.choose_tile(sums, card), choose_strategy(access, "add", ordered)
+    # Without a scratchpad, the fused kernel rounds 16-bit sums at every step.
+    rounds_often = grad.dtype.itemsize == 2 and not tile.shared and strategy == "private"
+    if strategy == "sorted" or rounds_often or not tile_sums.fusing_pays(sums, tile, card):
+        return allocator(out), None
+    return allocator(out), tile_sums.plan_tile_sums(sums, tile)

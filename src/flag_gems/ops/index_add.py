@@ -8,7 +8,8 @@ from torch import Tensor
 from ..kernels.atomics import computed_in
 from ..kernels.update import plan_update
 from ..runtime.launch import Launch, skip
-from ..runtime.layout import Layout, describe, planner
+from ..runtime.layout import Layout
+from ..runtime.plans import planner
 from .checks import (
     Number,
     check_disjoint,
@@ -51,9 +52,8 @@ def index_add_(inp: Tensor, dim: int, index: Tensor, src: Tensor, alpha: Number 
 
 def _index_add(target: Tensor, dim: int, index: Tensor, src: Tensor, alpha: Number) -> None:
     table, values, indices, scaled = target.data_ptr(), src.data_ptr(), index.data_ptr(), alpha != 1
-    add, table_bytes, index_bytes, src_bytes = _plan(
-        describe(target), dim, describe(index), describe(src), scaled, (table | values) & 15, is_deterministic()
-    )
+    settings = dim, scaled, (table | values) & 15, is_deterministic()
+    add, table_bytes, index_bytes, src_bytes = _plan(settings, target, index, src)
     if -src_bytes < values - table < table_bytes or -index_bytes < indices - table < table_bytes:
         check_disjoint(target, src)
         check_disjoint(target, index)
@@ -81,7 +81,7 @@ def _check(inp: Layout, dim: int, index: Layout, src: Layout) -> int:
 
 @planner
 def _plan(
-    target: Layout, dim: int, index: Layout, src: Layout, scaled: bool, low_address_bits: int, ordered: bool
+    dim: int, scaled: bool, low_address_bits: int, ordered: bool, target: Layout, index: Layout, src: Layout
 ) -> tuple[Launch, int, int, int]:
     """The launch, and the bytes that the target, the index and the source span."""
     dim = _check(target, dim, index, src)

@@ -11,8 +11,9 @@ from ..kernels.fill import plan_fill
 from ..kernels.update import plan_update, plan_update_with_scalar
 from ..runtime.handoff import UnsupportedError
 from ..runtime.launch import Launch, skip
-from ..runtime.layout import Layout, describe, planner
-from .advanced import Selection, as_positions, broadcast_strides, check_indices
+from ..runtime.layout import Layout
+from ..runtime.plans import planner
+from .advanced import Selection, as_positions, broadcast_strides, check_indices, restore_gaps, split_gaps
 from .checks import check_disjoint, check_operands, is_deterministic, is_expanded, scalar_bits
 
 logger = logging.getLogger(__name__)
@@ -45,13 +46,10 @@ def _index_put_impl_(
 
 
 def _index_put(target: Tensor, indices: Indices, values: Tensor, accumulate: bool) -> None:
-    table, source, given = target.data_ptr(), values.data_ptr(), [i for i in indices if i is not None]
-    addresses = tuple([i.data_ptr() for i in given])
-    layouts = [None if i is None else describe(i) for i in indices]
-    low_address_bits = (table | source) & 15
-    form, write, table_bytes, spans = _plan(
-        describe(target), describe(values), accumulate, low_address_bits, is_deterministic(), *layouts
-    )
+    table, source, (gaps, given) = target.data_ptr(), values.data_ptr(), split_gaps(indices)
+    addresses = tuple(map(Tensor.data_ptr, given))
+    settings = gaps, accumulate, (table | source) & 15, is_deterministic()
+    form, write, table_bytes, spans = _plan(settings, target, values, *given)
     for address, span in zip((source, *addresses), spans, strict=True):
         if -span < address - table < table_bytes:
             # Native's masked fill reads each mask entry before it writes there.
@@ -62,7 +60,7 @@ def _index_put(target: Tensor, indices: Indices, values: Tensor, accumulate: boo
     elif form == "scalar":
         write(table, scalar_bits(values.item(), target.dtype), addresses, None)
     elif form == "fill":
-        fill = _plan_fill(describe(target), (table | addresses[0]) & 15, *layouts)
+        fill = _plan_fill((gaps.index(False), (table | addresses[0]) & 15), target, *given)
         fill(table, addresses[0], scalar_bits(values.item(), target.dtype))
     else:
         _index_put(target, as_positions(indices, target.device), values, accumulate)
@@ -70,10 +68,17 @@ def _index_put(target: Tensor, indices: Indices, values: Tensor, accumulate: boo
 
 @planner
 def _plan(
-    target: Layout, values: Layout, accumulate: bool, low_address_bits: int, ordered: bool, *indices: Layout | None
+    gaps: tuple[bool, ...],
+    accumulate: bool,
+    low_address_bits: int,
+    ordered: bool,
+    target: Layout,
+    values: Layout,
+    *given: Layout,
 ) -> tuple[str, Launch, int, list[int]]:
     """The form of the call, its launch, the bytes that the target spans, and those of the values and each index."""
-    ready, given = check_indices(target, indices), [index for index in indices if index]
+    indices = restore_gaps(gaps, given)
+    ready = check_indices(target, indices)
     if is_expanded(target):
         raise UnsupportedError("an expanded destination")
     spans = target.span_bytes, [layout.span_bytes for layout in (values, *given)]
@@ -108,7 +113,6 @@ def _plan(
 
 
 @planner
-def _plan_fill(target: Layout, low_address_bits: int, *indices: Layout | None) -> Launch:
-    dim, mask = next((dim, index) for dim, index in enumerate(indices) if index)
+def _plan_fill(dim: int, low_address_bits: int, target: Layout, mask: Layout) -> Launch:
     mask_strides = (*[0] * dim, *mask.strides, *[0] * (len(target.shape) - dim - len(mask.shape)))
     return plan_fill(target, mask_strides, alignment_of(low_address_bits)) if target.numel else skip

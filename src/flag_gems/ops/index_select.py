@@ -7,7 +7,8 @@ from torch import Tensor
 
 from ..kernels.read import plan_read
 from ..runtime.launch import Launch, allocator, skip
-from ..runtime.layout import Layout, describe, planner
+from ..runtime.layout import Layout
+from ..runtime.plans import planner
 from .checks import check_index_dtype, check_indexable, check_operands, prepare_out, wrap_dim
 from .slices import access_slices
 
@@ -17,13 +18,13 @@ logger = logging.getLogger(__name__)
 def index_select(inp: Tensor, dim: int, index: Tensor, *, out: Tensor | None = None) -> Tensor:
     """out[i, j, k] = inp[i, index[j], k], for dim 1."""
     table = inp.data_ptr()
-    shape, allocate, read = _plan(describe(inp), dim, describe(index), None, table & 15)
+    shape, allocate, read = _plan((dim, table & 15), inp, index)
     if out is None:
         out = allocate()
     else:
         prepare_out("index_select", out, shape, inp, inputs=[inp, index])
         table = inp.data_ptr()  # resizing a view of the same storage moves it
-        _, _, read = _plan(describe(inp), dim, describe(index), describe(out), (table | out.data_ptr()) & 15)
+        _, _, read = _plan((dim, (table | out.data_ptr()) & 15), inp, index, out)
     logger.debug("GEMS INDEX SELECT")
     read(table, out.data_ptr(), (index.data_ptr(),))
     return out
@@ -31,14 +32,15 @@ def index_select(inp: Tensor, dim: int, index: Tensor, *, out: Tensor | None = N
 
 @planner
 def _plan(
-    inp: Layout, dim: int, index: Layout, out: Layout | None, low_address_bits: int
+    dim: int, low_address_bits: int, inp: Layout, index: Layout, out: Layout | None = None
 ) -> tuple[tuple[int, ...], Callable[[], Tensor], Launch]:
     check_operands("index_select", inp, index)
     dim = wrap_dim(dim, inp)
+    on_cpu = inp.device.type == "cpu"  # native's exception types depend on the device
     if len(index.shape) > 1:
-        error = IndexError if inp.device.type == "cpu" else RuntimeError  # native's type depends on the device
+        error = IndexError if on_cpu else RuntimeError
         raise error(f"index_select(): Index is supposed to be a vector, but has shape {list(index.shape)}")
-    check_index_dtype("index_select", index)
+    check_index_dtype("index_select", index, RuntimeError if on_cpu else NotImplementedError)
     if not inp.shape and index.numel != 1:
         raise RuntimeError(f"index_select(): Index to scalar can have only 1 value, got {index.numel} value(s)")
     shape = (*inp.shape[:dim], index.numel, *inp.shape[dim + 1 :]) if inp.shape else ()

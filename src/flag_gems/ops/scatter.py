@@ -1,14 +1,14 @@
 """scatter and scatter_add."""
 
 import logging
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from ..kernels.update import plan_update, plan_update_with_scalar
-from ..runtime.launch import skip
-from ..runtime.layout import Layout, describe, planner
+from ..runtime.launch import Launch, skip
+from ..runtime.layout import Layout
+from ..runtime.plans import planner
 from .checks import (
     Number,
     check_disjoint,
@@ -35,7 +35,7 @@ def scatter(
 
 def scatter_(inp: Tensor, dim: int, index: Tensor, src: Tensor | Number, reduce: str | None = None) -> Tensor:
     """`scatter`, in place."""
-    _scatter("scatter_", inp, dim, index, src, reduce)
+    scatter_in_place("scatter_", inp, dim, index, src, reduce)
     logger.debug("GEMS SCATTER_")
     return inp
 
@@ -49,7 +49,7 @@ def scatter_add(inp: Tensor, dim: int, index: Tensor, src: Tensor, *, out: Tenso
 
 def scatter_add_(inp: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     """`scatter_add`, in place."""
-    _scatter("scatter_add_", inp, dim, index, src, "add")
+    scatter_in_place("scatter_add_", inp, dim, index, src, "add")
     logger.debug("GEMS SCATTER_ADD_")
     return inp
 
@@ -66,23 +66,22 @@ def _scatter_copy(
             scalar_bits(src, inp.dtype)  # an overflow must raise before the copy
         prepare_out(name, out, inp.shape, inp, sources, twins=[inp])
         out.copy_(inp)
-    _scatter(name, out, dim, index, src, reduce)
+    scatter_in_place(name, out, dim, index, src, reduce)
     return out
 
 
-def _scatter(name: str, target: Tensor, dim: int, index: Tensor, src: Tensor | Number, reduce: str | None) -> None:
-    table, indices, ordered = target.data_ptr(), index.data_ptr(), is_deterministic()
+def scatter_in_place(
+    name: str, target: Tensor, dim: int, index: Tensor, src: Tensor | Number, reduce: str | None
+) -> None:
+    table, indices = target.data_ptr(), index.data_ptr()
     if isinstance(src, Tensor):
         values = src.data_ptr()
-        write, table_bytes, index_bytes, src_bytes = _plan(
-            name, describe(target), dim, describe(index), describe(src), reduce, (table | values) & 15, ordered
-        )
+        settings = name, dim, reduce, (table | values) & 15, is_deterministic()
+        write, table_bytes, index_bytes, src_bytes = _plan(settings, target, index, src)
         if -src_bytes < values - table < table_bytes:
             check_disjoint(target, src)
     else:
-        write, table_bytes, index_bytes, _ = _plan(
-            name, describe(target), dim, describe(index), None, reduce, 1, ordered
-        )
+        write, table_bytes, index_bytes, _ = _plan((name, dim, reduce, 1, False), target, index)
         values = scalar_bits(src, target.dtype) if index_bytes else 0
     if -index_bytes < indices - table < table_bytes:
         check_disjoint(target, index)
@@ -102,14 +101,14 @@ def _check(name: str, inp: Layout, dim: int, index: Layout, src: Layout | None, 
 @planner
 def _plan(
     name: str,
-    target: Layout,
     dim: int,
-    index: Layout,
-    src: Layout | None,
     reduce: str | None,
     low_address_bits: int,
     ordered: bool,
-) -> tuple[Callable[..., None], int, int, int]:
+    target: Layout,
+    index: Layout,
+    src: Layout | None = None,
+) -> tuple[Launch, int, int, int]:
     """The launch, and the bytes that the target, the index and the source span."""
     dim = _check(name, target, dim, index, src, reduce)
     check_writable(target)

@@ -3,9 +3,6 @@
 import torch
 from torch.autograd import forward_ad
 
-# True for subclasses, functorch wrappers, sparse and meta tensors, and for every tensor under a dispatch mode.
-is_wrapped = torch._C._dispatch_isTensorSubclassLike
-
 
 class UnsupportedError(NotImplementedError):
     """The native kernel must run this call. The message is the reason that reports show."""
@@ -15,13 +12,23 @@ class DecomposeError(NotImplementedError):
     """PyTorch must split this composite call into its parts, which reach our kernels on their own."""
 
 
-def needs_dispatcher(tensor: torch.Tensor) -> bool:
-    """Whether a kernel that reads the tensor's memory would lose a derivative or misread it."""
+def is_tracked(tensor: torch.Tensor) -> bool:
+    """Whether a kernel that reads the tensor's memory would lose a derivative."""
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return True
+    return forward_ad._current_level >= 0 and (is_disguised(tensor) or forward_ad.unpack_dual(tensor)[1] is not None)
+
+
+def is_disguised(tensor: torch.Tensor) -> bool:
+    """Whether its memory does not simply hold its values: a subclass, a wrapper, or anything under a dispatch mode."""
     return (
-        (tensor.requires_grad and torch.is_grad_enabled())
-        or is_wrapped(tensor)
+        torch._C._dispatch_isTensorSubclassLike(tensor)
         or tensor.is_neg()
         or tensor.is_nested
         or tensor._is_zerotensor()
-        or (forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None)
     )
+
+
+def decompose_if_disguised(*tensors: torch.Tensor) -> None:
+    if any(map(is_disguised, tensors)):
+        raise DecomposeError

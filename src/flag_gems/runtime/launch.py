@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import triton
 
 from .device import (
     GPU_COUNT,
@@ -42,6 +43,7 @@ class Call(NamedTuple):
     reach: int
     warps: int = 4
     scratchpad: int = 0  # bytes for `shared_memory`, a multiple of 16
+    registers: int | None = None  # a thread's allowance on NVIDIA; by default the assembler saves them
 
     @property
     def wide(self) -> bool:
@@ -56,7 +58,9 @@ def bind(call: Call, where: torch.device) -> Launch:
         return functools.partial(interpret, call)
     index, programs, tail = where.index, call.programs, call.scalars + call.constants
     allowance = hardware(where).scratchpad_bytes if call.scratchpad > ORDINARY_SCRATCHPAD else 0
-    start, head = _entry_point(_load(index, call.kernel, _stand_ins(call), call.warps, allowance), call.scratchpad)
+    start, head = _entry_point(
+        _load(index, call.kernel, _stand_ins(call), call.warps, call.registers, allowance), call.scratchpad
+    )
     current_stream = torch._C._cuda_getCurrentRawStream
 
     def launch(*operands: Any) -> None:
@@ -81,7 +85,7 @@ def allocator(layout: Layout) -> Callable[[], torch.Tensor]:
 
 def compile_call(call: Call) -> Any:
     """Compiles the call for Triton's active target, without running it."""
-    return _compile(call.kernel, _stand_ins(call), call.warps)
+    return _compile(call.kernel, _stand_ins(call), call.warps, call.registers)
 
 
 def _on_device(function: Callable[..., Any], index: int) -> Callable[..., Any]:
@@ -129,15 +133,19 @@ def _stand_ins(call: Call) -> tuple[Any, ...]:
     return _operand_stand_in(call.operands) + scalars + call.constants
 
 
-def _compile(kernel: Any, stand_ins: tuple[Any, ...], warps: int) -> Any:
+def _compile(kernel: Any, stand_ins: tuple[Any, ...], warps: int, registers: int | None) -> Any:
+    is_nvidia = triton.runtime.driver.active.get_current_target().backend == "cuda"
+    options = {"num_warps": warps, "maxnreg": registers} if is_nvidia else {"num_warps": warps}
     # Device asserts need debug; the overflow checks that come with it cost time.
-    return kernel.warmup(*stand_ins, grid=(1,), num_warps=warps, debug=True, sanitize_overflow=False)
+    return kernel.warmup(*stand_ins, grid=(1,), debug=True, sanitize_overflow=False, **options)
 
 
 @functools.cache
-def _load(index: int, kernel: Any, stand_ins: tuple[Any, ...], warps: int, allowance: int) -> Any:
+def _load(
+    index: int, kernel: Any, stand_ins: tuple[Any, ...], warps: int, registers: int | None, allowance: int
+) -> Any:
     with torch.cuda.device(index):
-        compiled = _compile(kernel, stand_ins, warps)
+        compiled = _compile(kernel, stand_ins, warps, registers)
         if allowance:  # a second handle on the same binary
             compiled = copy.copy(compiled)
             compiled.module = None

@@ -1,15 +1,10 @@
-"""Tensor metadata without the tensor, and the cache of plans that are made from it."""
+"""Tensor metadata without the tensor."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
-
-T = TypeVar("T")
-
-PLANS_PER_OPERATOR = 1024
 
 
 class Layout(NamedTuple):
@@ -28,7 +23,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Layout":
-        return cls._make(describe(tensor))
+        return cls(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
 
     @property
     def numel(self) -> int:
@@ -47,24 +42,6 @@ class Layout(NamedTuple):
 
     def at_least_1d(self) -> "Layout":
         return self if self.shape else Layout((1,), (1,), self.dtype, self.device)
-
-
-def describe(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """The fields of a Layout as a plain tuple, which is three times cheaper to build."""
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
-
-
-def planner(build: Callable[..., T]) -> "functools._lru_cache_wrapper[T]":
-    """Caches `build`, which is handed a Layout for each `describe(tensor)` that its caller passes.
-
-    A plan sees no tensor, so it cannot depend on anything that its cache key lacks.
-    """
-
-    @functools.lru_cache(maxsize=PLANS_PER_OPERATOR)
-    def cached(*arguments: Any) -> T:
-        return build(*[Layout._make(a) if type(a) is tuple else a for a in arguments])
-
-    return cached
 
 
 def ceil_div(numerator: int, denominator: int) -> int:

@@ -1,0 +1,37 @@
+"""The comparison of PyTorch PR 20557: the backward of x[i], against native's and against gather's as the rival."""
+
+import torch
+
+from .harness import Case, randint, randn
+
+# N rows of width D, and K indices.
+PR_20557 = [(16, 256, 1), (16, 1024, 4096), (16, 4096, 4096), (512, 4096, 4096)]
+
+
+def backward_of_indexing(grad, index, rows):
+    """What autograd runs, without its own overhead, which exceeds all of these times."""
+    return torch.ops.aten._index_put_impl_(grad.new_zeros(rows, grad.shape[1]), [index], grad, True, True)
+
+
+def test_index_backward(bench):
+    def case(dtype, rows, width, count):
+        inp, grad, index = randn(rows, width, dtype=dtype), randn(count, width, dtype=dtype), randint(rows, count)
+        rival = Case(torch.ops.aten.gather_backward, (grad, inp, 0, index[:, None].expand_as(grad), False))
+        moved = grad.nbytes + index.nbytes + inp.nbytes
+        return Case(backward_of_indexing, (grad, index, rows), moved_bytes=moved, rival=rival)
+
+    bench.run("index_backward", case, {torch.float32: PR_20557})
+
+
+def test_reading_rows(bench):
+    def case(dtype, rows, width, count):
+        inp, index = randn(rows, width, dtype=dtype), randint(rows, count)
+        moved = index.nbytes + (count + len(index.unique())) * width * dtype.itemsize
+        return Case(torch.Tensor.__getitem__, (inp, index), moved_bytes=moved)
+
+    shapes = {
+        torch.float16: [(10**6, 50, 2 * 10**6)],
+        torch.float32: [(169_343, 128, 2_315_598), (10**6, 3, 4 * 10**6)],
+        torch.bfloat16: [(128_256, 4096, 32_768)],
+    }
+    bench.run("index", case, shapes)
