@@ -42,6 +42,8 @@ def call_operators(dtype):
     ops.scatter_(table, 0, dense_index, src, "multiply")
     ops.gather_backward(src, table, 0, dense_index, False)
     ops.gather_backward(src, empty(64, 2**16), 1, dense_index, False)
+    ops.gather_backward(empty(2**20), empty(2**20), 0, index(2**20), False)
+    ops.index_put_(table, [index(32)], src, True)
     ops.index_add_(empty(8), 0, index(2**20), empty(2**20), alpha=2)
     ops.index_add_(table, 0, index(32), src, alpha=2)
     ops.index(table, [index(4, 1), index(5)])

@@ -113,3 +113,17 @@ def test_autograd_notices_a_direct_call_in_place():
     flag_gems.scatter_add_(x, 0, index, src)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")
+def test_compile_does_not_trace_into_our_operators():
+    x, _, index = operands()
+
+    @torch.compiler.disable(recursive=False)
+    def eager_part(x):
+        return x.gather(0, index)
+
+    compiled = torch.compile(lambda x: eager_part(x) + flag_gems.gather(x, 0, index), backend="eager")
+    with flag_gems.use_gems(strict=True):
+        found = compiled(x)
+    gems_assert_equal(found, 2 * x.gather(0, index))

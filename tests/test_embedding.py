@@ -33,9 +33,11 @@ def test_forward(dtype, ids_shape):
 @pytest.mark.parametrize("dtype", ALL_FLOAT_DTYPES)
 @pytest.mark.parametrize("padding_idx", [None, 0, -1])
 @pytest.mark.parametrize("scale_grad_by_freq", [False, True])
-def test_backward(dtype, padding_idx, scale_grad_by_freq):
-    weight, ids = data((11, 24), dtype), indices(11, (5, 130), torch.int32)
-    grad = torch.randn(5, 130, 24, device=DEVICE).to(dtype)
+@pytest.mark.parametrize("rows", [3, 1001])  # without a sort, and with one
+def test_backward(dtype, padding_idx, scale_grad_by_freq, rows):
+    weight, ids = data((rows, 21), dtype), (indices(11, (5, 130), torch.int32) - 5) % rows
+    grad = torch.randn(5, 130, 21, device=DEVICE).to(dtype)
+    torch.full_like(weight, torch.nan)  # poisons the memory that the result will get
     options = {"padding_idx": padding_idx, "scale_grad_by_freq": scale_grad_by_freq}
     with flag_gems.use_gems(strict=True):
         result = weight_gradient(weight, ids, grad, **options)

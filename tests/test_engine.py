@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import flag_gems
-from flag_gems.kernels import rank_sort, segments, sort, update
+from flag_gems.kernels import key_scan, rank_sort, segments, sort, update
 from flag_gems.kernels.radix_sort import plan_radix_sort
 from flag_gems.kernels.rows import Rows
 from flag_gems.ops.slices import access_slices
@@ -21,7 +21,12 @@ LAWS = {
     "sorted": lambda rows, count: indices(rows, (count,)).sort().values,
     "skewed": lambda rows, count: (rows ** torch.rand(count, device=DEVICE)).long() - 1,
 }
-LAST_KERNELS = {"atomic": "write_kernel", "private": "fold_kernel", "sorted": "segments_kernel"}
+LAST_KERNELS = {
+    "atomic": "write_kernel",
+    "private": "fold_kernel",
+    "sorted": "segments_kernel",
+    "scan": "key_scan_kernel",
+}
 
 
 def access(rows, width, count, dtype=torch.float32):
@@ -42,8 +47,9 @@ def assert_adds_exactly(rows, width, index, dtype, alpha=1):
 @pytest.mark.parametrize(("width", "dtype"), [(1, torch.float64), (3, torch.float32), (72, torch.bfloat16)])
 @pytest.mark.usefixtures("with_scratchpad")
 def test_every_strategy_gives_the_same_sums(strategy, law, width, dtype, launches, replan):
-    replan.setattr(update, "choose_strategy", lambda *_: strategy)
-    assert_adds_exactly(50, width, LAWS[law](50, 901), dtype, alpha=2)
+    replan.setattr(update, "choose_strategy", lambda *_: strategy.replace("scan", "sorted"))
+    replan.setattr(update, "scanning_pays", lambda *_: strategy == "scan")
+    assert_adds_exactly(9, width, LAWS[law](9, 1101), dtype, alpha=2)
     assert launches.kernels[-1] == LAST_KERNELS[strategy]
 
 
@@ -56,6 +62,7 @@ def test_runs_across_walkers_chunks_and_levels(law, count, name, launches, repla
         return segments.Split(lanes=32, steps=steps, chunks=-(-length // (steps * segments.THREADS // 32)))
 
     replan.setattr(segments, "choose_split", small_split)
+    replan.setattr(update, "scanning_pays", lambda *_: False)
     src = data((count, 5))
     with determinism(True):
         assert_like_native(
@@ -126,12 +133,26 @@ def test_both_sides_of_the_choice_of_sort(beyond, launches):
     assert launches.kernels[0] == ("keys_kernel" if beyond else "rank_kernel")
 
 
+@pytest.mark.parametrize(
+    ("more_rows", "count", "scans"),
+    [(0, 5, True), (1, 5, False), (None, key_scan.MOST_ROWS, True), (None, key_scan.MOST_ROWS + 1, False)],
+)
+def test_both_sides_of_the_choice_to_sort(more_rows, count, scans, launches):
+    rows = 2 if more_rows is None else key_scan.SCANS_A_PROCESSOR * hardware(HERE).processors + more_rows
+    with determinism(True):
+        assert_adds_exactly(rows, 2, indices(rows, (count,)), torch.float32)
+    assert (launches.kernels == ["key_scan_kernel"]) == scans
+
+
 LARGE_ROWS = update.LARGE_BYTES // update.WIDE_ROW_BYTES
 THRESHOLDS = [  # rows, width, count, dtype, and the strategy
     (10, 1, 10 * update.CROWDED - 1, torch.float16, "atomic"),
     (10, 1, 10 * update.CROWDED, torch.float16, "private"),
     (10, 1, 10 * update.CROWDED - 1, torch.int16, "atomic"),
     (10, 1, 10 * update.CROWDED, torch.int16, "sorted"),
+    (update.FEW_ROWS, 2048, update.FEW_ROWS, torch.float32, "atomic"),
+    (update.FEW_ROWS + 1, 2048, update.FEW_ROWS + 1, torch.float32, "sorted"),
+    (update.FEW_ROWS - 1, 2048, update.FEW_ROWS, torch.float32, "sorted"),
     (10, 1, update.MANY_TERMS - 1, torch.float32, "atomic"),
     (10, 1, update.MANY_TERMS, torch.float32, "private"),
     (update.FEW_DESTINATIONS, 1, 2**21, torch.float32, "private"),

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import ops
 from ..runtime import device
-from ..runtime.handoff import DecomposeError, UnsupportedError, is_disguised, is_tracked
+from ..runtime.handoff import DecomposeError, UnsupportedError, hide_from_compile, is_disguised, is_tracked
 from .contexts import all_registered_ops, is_open, use_gems
 
 P = ParamSpec("P")
@@ -44,6 +44,7 @@ def publish(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
         with nullcontext() if is_open() and name in in_force else use_gems(include=[name, *in_force]):
             return getattr(torch.ops.aten, name)(*positional, **keywords)
 
+    hide_from_compile(public)
     setattr(ops, name, public)
     return public
 

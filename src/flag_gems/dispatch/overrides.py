@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..registry import NAMES, REGISTRY, Row
-from ..runtime.handoff import DecomposeError, UnsupportedError
+from ..runtime.handoff import DecomposeError, UnsupportedError, hide_from_compile
 
 
 @dataclass(slots=True, eq=False)
@@ -88,4 +88,5 @@ class Overrides:
                     return result
             return native(keyset, *args, **kwargs)
 
+        hide_from_compile(override)
         return override

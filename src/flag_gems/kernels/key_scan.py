@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..runtime.device import Hardware
+from ..runtime.device import Hardware, hardware
 from ..runtime.launch import Call, Launch, bind
 from ..runtime.layout import ceil_div
 from .access import assert_in_bounds, dot, strides_of, unravel, vectors
@@ -12,14 +12,15 @@ from .rows import Rows, keys_of
 
 WALKERS, LANES = 32, 8
 SPREAD = 2  # vectors of a row for each thread, which share the work of finding the row
-UNROLL = 4
-REGISTERS = 64  # left to itself, the assembler takes fewer and waits for each load before it issues the next
+UNROLL = 6
+REGISTERS = 96  # left to itself, the assembler takes fewer and waits for each load before it issues the next
 MOST_ROWS = 4096  # if all have one key, a few programs read them all
-SCANS_A_PROCESSOR = 8
+SCAN_ROWS = 2048  # looking through so many takes as long as the rest of a program
+SCANS_A_PROCESSOR = 4
 
 
 def scanning_pays(rows: Rows, card: Hardware) -> bool:
-    scans = _programs(rows) * ceil_div(rows.length, 32 * WALKERS)
+    scans = _programs(rows) * ceil_div(rows.length, SCAN_ROWS)
     return rows.length <= MOST_ROWS and scans <= SCANS_A_PROCESSOR * card.processors
 
 
@@ -32,7 +33,8 @@ def plan_key_scan(rows: Rows, scaled: bool = False, mean: bool = False) -> Launc
     access, dtype = rows.access, rows.access.table.dtype
     operands = (dtype, dtype, access.index_dtypes, int if scaled else None)
     columns = (rows.width // rows.vector, tuple([axis.size for axis in rows.columns]), *strides_of(rows.columns)[:2])
-    scalars = (rows.keying, rows.length, rows.unit, columns)
+    fits_cache = 2 * access.positions * dtype.itemsize <= hardware(access.table.device).cache_bytes
+    scalars = (rows.keying, rows.length, fits_cache * ceil_div(rows.length, rows.no_key), rows.unit, columns)
     constants = (access.wraps, mean, rows.fresh, WALKERS, LANES, SPREAD, UNROLL, rows.vector)
     call = Call(
         key_scan_kernel,
@@ -55,6 +57,7 @@ def key_scan_kernel(
     factor: tl.tensor,
     keying: tl.tuple,
     length: tl.tensor,
+    share: tl.tensor,
     unit: tl.tensor,
     columns: tl.tuple,
     WRAP: tl.constexpr,
@@ -71,6 +74,14 @@ def key_scan_kernel(
     strips = tl.cdiv(vectors_a_row, LANES * SPREAD)
     own_key, first_column = tl.program_id(0) // strips, tl.program_id(0) % strips * LANES * SPREAD
     thread = tl.arange(0, WALKERS * LANES)
+    # Rows are found in several rounds, so first pull an even share of them into the cache, with loads left unread.
+    for first in range(own_key * share, (own_key + 1) * share, WALKERS):
+        early_row, early_column = first + thread // LANES, first_column + thread % LANES * SPREAD
+        early = dot(unravel(early_row, row_sizes), row_strides) + dot(
+            unravel(early_column, column_sizes), columns_in_values
+        )
+        tl.load(values + early, mask=(early_row < length) & (early_column < vectors_a_row), volatile=True)
+
     totals = ()  # type: tl.tuple
     for _ in tl.static_range(SPREAD):
         totals += (widen(tl.zeros([WALKERS * LANES, VECTOR], table.dtype.element_ty)),)

@@ -3,7 +3,6 @@
 Each pass counts every block's digits, sums the counts over the blocks, and moves the rows.
 """
 
-
 import torch
 import triton
 import triton.language as tl

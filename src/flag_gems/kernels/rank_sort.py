@@ -1,6 +1,5 @@
 """A stable sort for few rows, in at most two launches: each row counts the rows that go before it."""
 
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -8,7 +7,8 @@ from torch import Tensor
 from ..runtime.launch import Call, allocator, bind
 from ..runtime.layout import Layout, ceil_div
 from .access import assert_in_bounds
-from .rows import Rows, Sort, clear, keys_of, with_clearing
+from .clear import clear
+from .rows import Rows, Sort, keys_of, with_clearing
 
 ONE_BLOCK = 4096  # up to here, comparing all pairs is quicker than a second launch
 BLOCK = 1024

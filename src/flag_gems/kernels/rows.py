@@ -20,11 +20,10 @@ from .access import (
     strides_of,
     unravel,
     vectorize,
-    vectors,
 )
+from .clear import CLEAR_BLOCK, clear
 
 BLOCK = 1024
-CLEAR_BLOCK = tl.constexpr(8192)  # in 16-bit words
 
 
 # Takes the table's address and a tuple of index addresses. Returns the memory to keep alive, and the addresses
@@ -92,17 +91,6 @@ def with_clearing(rows: Rows, call: Call) -> Call:
         scalars=(*call.scalars, words),
         reach=max(call.reach, words or 0),
     )
-
-
-@triton.jit
-def clear(table: tl.tensor, words: tl.tensor, block: tl.tensor) -> None:
-    if table is not None:
-        start = block.to(words.dtype) * CLEAR_BLOCK
-        place = start + 8 * tl.arange(0, CLEAR_BLOCK // 8)
-        tl.store(vectors(table + place, 8), 0, mask=(place + 8 <= words)[:, None])
-        if block == 0:
-            tail = words - 1 - tl.arange(0, 8)
-            tl.store(table + tail, 0, mask=tail >= 0)
 
 
 def plan_keys(rows: Rows) -> Launch:

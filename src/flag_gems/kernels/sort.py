@@ -1,6 +1,5 @@
 """Sorts rows by key, stably. Which sort does it follows from the number of rows and the card."""
 
-
 import torch
 from torch import Tensor
 

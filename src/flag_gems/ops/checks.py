@@ -97,8 +97,8 @@ def prepare_out(
         raise RuntimeError(f"{name}(): Expected out tensor to have dtype {like.dtype}, but got {out.dtype} instead")
     if out.device != like.device:
         raise RuntimeError(f"{name}(): Expected out tensor to have device {like.device}, but got {out.device} instead")
-    fits = out.shape == tuple(shape)
-    if not fits:
+    check_writable(Layout.of(out))
+    if out.shape != tuple(shape):
         for source in (*inputs, *twins):  # resizing one of the inputs would lose it
             check_disjoint(out, source)
         if out.numel():
@@ -108,11 +108,15 @@ def prepare_out(
                 stacklevel=2,
             )
         out.resize_(shape)
-    check_writable(Layout.of(out))
     for source in inputs:
         check_disjoint(out, source)
     for source in twins:
         check_disjoint(out, source, may_coincide=True)
+
+
+def contiguous_copy(tensor: Tensor) -> Tensor:
+    # Parsing the keyword takes longer than asking.
+    return tensor.clone() if tensor.is_contiguous() else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def scalar_bits(value: Number, dtype: torch.dtype) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from ..kernels import tile_sums
+from ..kernels.clear import plan_clear
 from ..kernels.read import plan_read
 from ..kernels.tile_sums import Side, Sums
 from ..kernels.update import choose_strategy
@@ -56,27 +57,28 @@ def gather_backward(grad: Tensor, self: Tensor, dim: int, index: Tensor, sparse_
     if sparse_grad:
         decompose_if_disguised(grad, self, index)
         raise UnsupportedError("sparse_grad=True")
-    allocate, fused = _plan_backward((dim, is_deterministic()), grad, self, index)
+    allocate, fused, clear = _plan_backward((dim, is_deterministic()), grad, self, index)
     logger.debug("GEMS GATHER BACKWARD")
     out = allocate()
     if fused:
         fused(out.data_ptr(), grad.data_ptr(), index.data_ptr())
     else:
-        scatter_in_place("gather_backward", out.zero_(), dim, index, grad, "add")
+        clear(out)
+        scatter_in_place("gather_backward", out, dim, index, grad, "add")
     return out
 
 
 @functools.partial(planner, screen=decompose_if_disguised)
 def _plan_backward(
     dim: int, ordered: bool, grad: Layout, inp: Layout, index: Layout
-) -> tuple[Callable[[], Tensor], Launch | None]:
-    """The allocation, and the launch that both zeroes and adds, if that pays."""
+) -> tuple[Callable[[], Tensor], Launch | None, Callable[[Tensor], object]]:
+    """The allocation, the launch that both zeroes and adds if that pays, and otherwise the way to zero."""
     check_operands("gather_backward", grad, index)
     out = Layout.contiguous(inp.shape, grad.dtype, grad.device)
     dim = wrap_dim(dim, out)
     check_elements("gather_backward", out, dim, index, grad)
     if not index.numel or not grad.dtype.is_floating_point:
-        return allocator(out), None
+        return allocator(out), None, Tensor.zero_
     access, card = access_elements(out, dim, index, grad, 0), hardware(out.device)
     extents = access.table.shape
     sides = [Side(extent, a.size, a.values, *a.indices) for extent, a in zip(extents, access.axes, strict=True)]
@@ -85,5 +87,6 @@ def _plan_backward(
     # Without a scratchpad, the fused kernel rounds 16-bit sums at every step.
     rounds_often = grad.dtype.itemsize == 2 and not tile.shared and strategy == "private"
     if strategy == "sorted" or rounds_often or not tile_sums.fusing_pays(sums, tile, card):
-        return allocator(out), None
-    return allocator(out), tile_sums.plan_tile_sums(sums, tile)
+        clear = plan_clear(out)
+        return allocator(out), None, lambda tensor: clear(tensor.data_ptr())
+    return allocator(out), tile_sums.plan_tile_sums(sums, tile), skip

@@ -2,7 +2,6 @@
 
 import logging
 
-import torch
 from torch import Tensor
 
 from ..kernels.atomics import computed_in
@@ -17,6 +16,7 @@ from .checks import (
     check_indexable,
     check_operands,
     check_writable,
+    contiguous_copy,
     is_deterministic,
     prepare_out,
     scalar_bits,
@@ -32,7 +32,7 @@ def index_add(
 ) -> Tensor:
     """A copy of `inp` with out[i, index[j], k] += alpha * src[i, j, k], for dim 1."""
     if out is None:
-        out = inp.clone(memory_format=torch.contiguous_format)
+        out = contiguous_copy(inp)
     else:
         _check(Layout.of(inp), dim, Layout.of(index), Layout.of(src))
         scalar_bits(alpha, computed_in(inp.dtype))  # an overflow must raise before the copy
@@ -72,8 +72,9 @@ def _check(inp: Layout, dim: int, index: Layout, src: Layout) -> int:
     expected = (*inp.shape[:dim], index.numel, *inp.shape[dim + 1 :]) if inp.shape else ()
     if src.shape != expected or (not inp.shape and index.numel != 1):
         raise RuntimeError(
-            f"index_add(): source must have the shape of self {list(inp.shape)}, but with the number of indices "
-            f"({index.numel}) at dimension {dim}. Got {list(src.shape)}"
+            "index_add(): source tensor shape must match self tensor shape, excluding the specified dimension. "
+            f"Got self.shape = {list(inp.shape)} source.shape = {list(src.shape)}, "
+            f"and the number of indices, for dimension {dim}, is {index.numel}"
         )
     check_indexable("index_add", inp, dim, index)
     return dim

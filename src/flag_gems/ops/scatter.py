@@ -2,7 +2,6 @@
 
 import logging
 
-import torch
 from torch import Tensor
 
 from ..kernels.update import plan_update, plan_update_with_scalar
@@ -14,6 +13,7 @@ from .checks import (
     check_disjoint,
     check_operands,
     check_writable,
+    contiguous_copy,
     is_deterministic,
     prepare_out,
     scalar_bits,
@@ -58,7 +58,7 @@ def _scatter_copy(
     name: str, inp: Tensor, dim: int, index: Tensor, src: Tensor | Number, reduce: str | None, out: Tensor | None
 ) -> Tensor:
     if out is None:
-        out = inp.clone(memory_format=torch.contiguous_format)
+        out = contiguous_copy(inp)
     else:
         sources = [index, src] if isinstance(src, Tensor) else [index]
         _check(name, Layout.of(inp), dim, Layout.of(index), Layout.of(src) if isinstance(src, Tensor) else None, reduce)

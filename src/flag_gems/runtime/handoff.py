@@ -1,4 +1,7 @@
-"""How an operator hands a call to PyTorch. It does so before it writes anything."""
+"""Where our work ends and PyTorch's begins. An operator hands a call over before it writes anything."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
@@ -32,3 +35,11 @@ def is_disguised(tensor: torch.Tensor) -> bool:
 def decompose_if_disguised(*tensors: torch.Tensor) -> None:
     if any(map(is_disguised, tensors)):
         raise DecomposeError
+
+
+def hide_from_compile(function: Callable[..., Any]) -> None:
+    """Keeps torch.compile out of the function and all that it calls. Unlike its decorator, this costs nothing."""
+    frames = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))

@@ -13,8 +13,9 @@ T = TypeVar("T")
 
 PLANS_PER_OPERATOR = 1024
 
-# Dynamo's comparison of tensors with remembered ones, in C++. It is eight times cheaper than building a cache key.
+# Dynamo's comparison of tensors with remembered ones, in C++. It costs a quarter of a cache lookup.
 _TensorGuards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
+_NO_CALL: tuple[Any, ...] = (None, 0, None, None)
 _clear_functions: list[Callable[[], None]] = []
 
 
@@ -29,23 +30,26 @@ def planner(build: Callable[..., T], screen: Callable[..., None] | None = None) 
     def cached(settings: tuple[Any, ...], *layouts: tuple[Any, ...]) -> T:
         return build(*settings, *map(Layout._make, layouts))
 
-    # The latest plan for these settings and this size, with a guard once it has been wanted twice running.
-    latest: dict[Any, tuple[Any, Any]] = {}
+    # The settings and plan of the latest call, and a guard for its tensors once that plan is wanted twice running.
+    latest = _NO_CALL
 
     def plan(settings: tuple[Any, ...], *tensors: Tensor) -> T:
-        slot = settings, tensors[-1].numel()
-        matches, previous = latest.get(slot, (None, None))
-        if matches and matches(*tensors):
+        nonlocal latest
+        latest_settings, count, previous, matches = latest
+        if matches and settings == latest_settings and len(tensors) == count and matches(*tensors):
             return previous
         if screen:
             screen(*tensors)
         found = cached(settings, *[(t.shape, t.stride(), t.dtype, t.device) for t in tensors])
-        if len(latest) >= PLANS_PER_OPERATOR:
-            latest.clear()
-        latest[slot] = (_guard(tensors) if found is previous and not matches else None), found
+        latest = settings, len(tensors), found, _guard(tensors) if found is previous and not matches else None
         return found
 
-    _clear_functions.extend([cached.cache_clear, latest.clear])
+    def clear() -> None:
+        nonlocal latest
+        latest = _NO_CALL
+        cached.cache_clear()
+
+    _clear_functions.append(clear)
     return plan
 
 
