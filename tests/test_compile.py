@@ -16,7 +16,7 @@ from .accuracy_utils import DEVICE, ROOT, assert_like_native, aten, data, gems_a
 def test_every_kernel_compiles(target):
     done = run_python("-m", "tests.compile_kernels", target, TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES="")
     found = json.loads(done.stdout.splitlines()[-1])
-    nvidia_only = ["radix_sort.py"] if target == "gfx942" else []  # AMD takes torch.sort instead
+    nvidia_only = ["radix_sort.py", "key_scan.py"] if target == "gfx942" else []  # AMD takes torch.sort instead
     source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py") if path.name not in nvidia_only)
     assert found["kernels"] == sorted(re.findall(r"@triton\.jit\ndef (\w+_kernel)\(", source))
     if target == "sm_90":  # a lost alignment hint changes no result, only the speed

@@ -137,8 +137,9 @@ def test_both_sides_of_the_choice_of_sort(beyond, launches):
     ("more_rows", "count", "scans"),
     [(0, 5, True), (1, 5, False), (None, key_scan.MOST_ROWS, True), (None, key_scan.MOST_ROWS + 1, False)],
 )
+@pytest.mark.usefixtures("with_scratchpad")
 def test_both_sides_of_the_choice_to_sort(more_rows, count, scans, launches):
-    rows = 2 if more_rows is None else key_scan.SCANS_A_PROCESSOR * hardware(HERE).processors + more_rows
+    rows = 2 if more_rows is None else key_scan.PROGRAMS_A_PROCESSOR * hardware(HERE).processors + more_rows
     with determinism(True):
         assert_adds_exactly(rows, 2, indices(rows, (count,)), torch.float32)
     assert (launches.kernels == ["key_scan_kernel"]) == scans

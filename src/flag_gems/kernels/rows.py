@@ -67,6 +67,11 @@ class Rows(NamedTuple):
         return torch.int32 if max(self.no_key, self.length) < INT32_REACH else torch.int64
 
     @property
+    def column_walk(self) -> tuple[Any, ...]:
+        """The vectors in a row, the sizes of the column axes, and their strides in the table and in the values."""
+        return self.width // self.vector, tuple([axis.size for axis in self.columns]), *strides_of(self.columns)[:2]
+
+    @property
     def keying(self) -> tuple[Any, ...]:
         """What `keys_of` needs."""
         sizes = tuple([axis.size for axis in self.axes])
