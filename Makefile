@@ -3,7 +3,7 @@ PYTHON ?= python3
 ARGS ?=
 with = python="$$($(PYTHON) tools/find_python.py $(1))" && PYTHONPATH="src$${PYTHONPATH:+:$$PYTHONPATH}" "$$python"
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench sanitize
 
 demo:
 	@$(call with,run) -m flag_gems
@@ -18,3 +18,10 @@ lint:
 
 bench:
 	@$(call with,test) -m pytest benchmark $(ARGS)
+
+# Needs a GPU. Without PyTorch's caching allocator, the sanitizer knows where each tensor ends.
+TOOL ?= memcheck
+sanitize:
+	@python="$$($(PYTHON) tools/find_python.py test)" && PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+	compute-sanitizer --tool $(TOOL) --error-exitcode 1 --kernel-name 'regex=^[a-z_]+_kernel$$' \
+	"$$python" -m pytest -q -m sanitize $(ARGS)

@@ -38,7 +38,7 @@ def call_operators(dtype):
     for where in (dense_index, index(32, 64)):
         ops.gather(table, 0, where)
         ops.scatter_add_(table, 0, where, src)
-    ops.scatter_(table, 0, dense_index, 1)
+        ops.scatter_(table, 0, where, 1)
     ops.scatter_(table, 0, dense_index, src, "multiply")
     ops.gather_backward(src, table, 0, dense_index, False)
     ops.gather_backward(src, empty(64, 2**16), 1, dense_index, False)
@@ -61,14 +61,15 @@ def call_operators(dtype):
 def main(name):
     target, compiled = TARGETS[name], []
     triton.runtime.driver.set_active(AbsentDriver(target))
-    device.INTERPRETER = device.Hardware(132, 50 << 20, 200 << 10 if target.backend == "cuda" else 0)
+    is_nvidia = target.backend == "cuda"
+    device.INTERPRETER = device.Hardware(132, 50 << 20, is_nvidia * (200 << 10), is_nvidia)
     launch.INTERPRETED = True
 
     def compile_instead(call, *operands):
         compiled.append(launch.compile_call(call))
         if not any(kernel.name == compiled[-1].name for kernel in compiled[:-1]):
             compiled.append(launch.compile_call(call._replace(reach=2**40)))
-        if call.scratchpad:
+        if call.kernel.__name__ == "tile_sums_kernel":  # it may ask for all the rest
             assert compiled[-1].metadata.shared <= device.TRITONS_OWN_SHARED_BYTES
 
     interpreter.interpret = compile_instead

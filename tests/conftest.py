@@ -42,6 +42,7 @@ def pytest_configure(config):
     TO_CPU = config.getoption("--ref") == "cpu"
     QUICK_MODE |= config.getoption("--quick") or config.getoption("--mode") == "quick"
     config.addinivalue_line("markers", "gpu: needs a GPU")
+    config.addinivalue_line("markers", "sanitize: small tests that between them launch every kernel")
     for name in NAMES:
         config.addinivalue_line("markers", f"{name.lstrip('_')}: tests of {name}")
 

@@ -46,6 +46,7 @@ def assert_adds_exactly(rows, width, index, dtype, alpha=1):
 @pytest.mark.parametrize("law", LAWS)
 @pytest.mark.parametrize(("width", "dtype"), [(1, torch.float64), (3, torch.float32), (72, torch.bfloat16)])
 @pytest.mark.usefixtures("with_scratchpad")
+@pytest.mark.sanitize
 def test_every_strategy_gives_the_same_sums(strategy, law, width, dtype, launches, replan):
     replan.setattr(update, "choose_strategy", lambda *_: strategy.replace("scan", "sorted"))
     replan.setattr(update, "scanning_pays", lambda *_: strategy == "scan")
@@ -56,6 +57,7 @@ def test_every_strategy_gives_the_same_sums(strategy, law, width, dtype, launche
 @pytest.mark.parametrize("law", LAWS)
 @pytest.mark.parametrize("count", [1, 31, 32, 33, 128, 129, 1000])
 @pytest.mark.parametrize("name", ["scatter_", "scatter_add_"])
+@pytest.mark.sanitize
 def test_runs_across_walkers_chunks_and_levels(law, count, name, launches, replan):
     def small_split(length, *_, first):
         steps = segments.UNROLL
@@ -72,6 +74,7 @@ def test_runs_across_walkers_chunks_and_levels(law, count, name, launches, repla
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.int64, torch.bfloat16])
+@pytest.mark.sanitize
 def test_crowded_products(dtype, launches):
     src = 2 * indices(2, (700,)).to(dtype) - 1
     assert_like_native(
@@ -115,6 +118,7 @@ def read_back(memory, address, count):
     [(1, 1), (255, 4096), (256, 4097), (511, 700), (512, 5000), (2**18, 300), *[(2**27, 40_001), (9, 40_000)] * ON_GPU],
 )
 @pytest.mark.usefixtures("with_scratchpad")
+@pytest.mark.sanitize
 def test_every_sort_is_stable(name, rows, count):
     index = LAWS["skewed"](rows, count)
     index[-1] = rows - 1
@@ -151,11 +155,13 @@ THRESHOLDS = [  # rows, width, count, dtype, and the strategy
     (10, 1, 10 * update.CROWDED, torch.float16, "private"),
     (10, 1, 10 * update.CROWDED - 1, torch.int16, "atomic"),
     (10, 1, 10 * update.CROWDED, torch.int16, "sorted"),
-    (update.FEW_ROWS, 2048, update.FEW_ROWS, torch.float32, "atomic"),
-    (update.FEW_ROWS + 1, 2048, update.FEW_ROWS + 1, torch.float32, "sorted"),
-    (update.FEW_ROWS - 1, 2048, update.FEW_ROWS, torch.float32, "sorted"),
+    (update.FEW_ROWS, 512, update.FEW_ROWS, torch.float32, "atomic"),
+    (update.FEW_ROWS + 1, 512, update.FEW_ROWS + 1, torch.float32, "sorted"),
+    (update.FEW_ROWS - 1, 512, update.FEW_ROWS, torch.float32, "sorted"),
     (10, 1, update.MANY_TERMS - 1, torch.float32, "atomic"),
     (10, 1, update.MANY_TERMS, torch.float32, "private"),
+    (10, update.NARROW_ROW_BYTES // 4 - 1, update.MANY_TERMS, torch.float32, "private"),
+    (10, update.NARROW_ROW_BYTES // 4, update.MANY_TERMS, torch.float32, "atomic"),
     (update.FEW_DESTINATIONS, 1, 2**21, torch.float32, "private"),
     (update.FEW_DESTINATIONS + 1, 1, 2**21, torch.float32, "atomic"),
     (10**5, update.WIDE_ROW_BYTES // 4, LARGE_ROWS - 1, torch.float32, "atomic"),

@@ -56,6 +56,7 @@ def test_copies_bits_exactly():
 @pytest.mark.parametrize("width", [1, 3, 6, 8, 40])
 @pytest.mark.parametrize("offset", [0, 1, 2])
 @pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32])
+@pytest.mark.sanitize
 def test_expanded_index_at_every_alignment(width, offset, dtype):
     inp = data((offset + 11 * width,), dtype)[offset:].view(11, width)
     assert_like_native(torch.gather, inp, 0, indices(11, (37, 1)).expand(-1, width))
@@ -95,6 +96,7 @@ def test_resizing_a_filled_out_warns():
 )
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
 @pytest.mark.parametrize("path", ["scratchpad", "fused", "fill, then add"])
+@pytest.mark.sanitize
 def test_backward_on_every_path(shape, dim, index_shape, dtype, path, launches, replan, request):
     fused, choose_tile = path != "fill, then add", tile_sums.choose_tile
     replan.setattr(tile_sums, "fusing_pays", lambda *_: fused)

@@ -66,10 +66,18 @@ def test_every_dtype(dtype):
 @pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float64])
 @pytest.mark.parametrize(("shape", "mask_dims"), [((9, 32), 2), ((9, 32), 1), ((7, 3), 2), ((7, 3), 1), ((1,), 1)])
 @pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.sanitize
 def test_a_scalar_under_a_mask_needs_no_positions(dtype, shape, mask_dims, transposed, launches):
     x = data(shape[::-1], dtype).t() if transposed else data(shape, dtype)
     assert_like_native(lambda x, mask: x.__setitem__(mask, 1) or x, x, data(shape[:mask_dims]) > 0)
     assert launches.kernels == ["fill_kernel"]
+
+
+def test_accumulating_a_scalar_rounds_once():
+    x = torch.zeros(100, dtype=torch.bfloat16, device=DEVICE)
+    with flag_gems.use_gems(strict=True):
+        x.index_put_((indices(1, (1000,)),), torch.ones((), dtype=x.dtype), accumulate=True)
+    assert x[0] == 1000
 
 
 def test_a_mask_may_fill_itself():

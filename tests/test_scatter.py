@@ -92,6 +92,7 @@ def test_scalar_zero_keeps_its_sign():
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.int8, torch.int16])
 @pytest.mark.parametrize(("start", "length"), [(0, 1), (1, 1), (0, 5), (1, 4), (1, 5), (3, 2)])
+@pytest.mark.sanitize
 def test_narrow_atomics_leave_their_neighbours_alone(dtype, start, length):
     memory = torch.full((16,), -1, dtype=torch.int8, device=DEVICE)  # as a float, a NaN that any add would change
     target = memory.view(dtype)[start : start + length].zero_()
@@ -116,8 +117,12 @@ def test_non_finite_values_and_negative_zeros_stay_in_place(dtype, count):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.int32, torch.int64])
 @pytest.mark.parametrize(("width", "offset"), [(24, 0), (24, 1), (6, 0), (5, 0)])
+@pytest.mark.sanitize
 def test_rows_at_every_alignment(dtype, width, offset):
     inp = data((offset + 50 * width,), dtype)[offset:].view(50, width)
     src = data((40, width), dtype)
     assert_like_native(torch.Tensor.scatter_add_, inp, 0, indices(50, (40, 1)).expand_as(src), src)
     assert_like_native(torch.Tensor.scatter_, inp, 0, distinct_indices(50, (40, 1), 0).expand_as(src), src)
+    assert_like_native(
+        lambda x, i: x.scatter_(0, i, 2).scatter_(0, i, 1, reduce="add"), inp, indices(50, (40, 1)).expand_as(src)
+    )

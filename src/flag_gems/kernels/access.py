@@ -94,6 +94,9 @@ def merge_neighbours(axes: Iterable[Axis]) -> list[Axis]:
 
 
 def _slowness(axis: Axis) -> int:
+    """A run of the table under one index goes first. Otherwise the first operand that moves decides."""
+    if axis.table == 1 and not any(axis.indices):
+        return 0
     return axis.values or max(axis.indices, default=0) or axis.table
 
 

@@ -48,7 +48,7 @@ def merge_with_leaders(offsets: tl.tensor, addends: tl.tensor, mask: tl.tensor) 
 
 @triton.jit
 def update_by_swapping(
-    base: tl.tensor, offsets: tl.tensor, operands: tl.tensor, mask: tl.tensor, MULTIPLY: tl.constexpr
+    base: tl.tensor, offsets: tl.tensor, operands: tl.tensor, mask: tl.tensor, MULTIPLY: tl.constexpr, PTX: tl.constexpr
 ) -> None:
     """base[offsets] += or *= operands, by compare-and-swap on the aligned word that holds each element."""
     WIDTH: tl.constexpr = operands.dtype.primitive_bitwidth
@@ -67,9 +67,34 @@ def update_by_swapping(
         new = old * widen(operands) if MULTIPLY else old + widen(operands)
         changed_bits = old_bits ^ new.to(operands.dtype).to(BITS, bitcast=True)
         wanted = tl.where(waiting, seen ^ (changed_bits.to(WORD) << shift), seen)
-        found = tl.atomic_cas(words, seen, wanted, sem="relaxed")
+        found = _swap_if(waiting, words, seen, wanted) if PTX else tl.atomic_cas(words, seen, wanted, sem="relaxed")
         waiting = waiting & (found != seen)
         seen = found
+
+
+@triton.jit
+def _swap_if(mask: tl.tensor, words: tl.tensor, seen: tl.tensor, wanted: tl.tensor) -> tl.tensor:  # pragma: no cover
+    """atomic_cas with a mask, which spares the finished lanes' swaps: most of them, if indices repeat. NVIDIA only."""
+    operands = [words.to(tl.int64), seen, wanted, mask.to(tl.int32)]
+    if seen.dtype == tl.uint64:
+        found = tl.inline_asm_elementwise(
+            "{ .reg .pred on; setp.ne.b32 on, $4, 0; @on atom.relaxed.gpu.global.cas.b64 $0, [$1], $2, $3; }",
+            "=l,l,l,l,r",
+            operands,
+            tl.uint64,
+            is_pure=False,
+            pack=1,
+        )
+    else:
+        found = tl.inline_asm_elementwise(
+            "{ .reg .pred on; setp.ne.b32 on, $4, 0; @on atom.relaxed.gpu.global.cas.b32 $0, [$1], $2, $3; }",
+            "=r,l,r,r,r",
+            operands,
+            tl.uint32,
+            is_pure=False,
+            pack=1,
+        )
+    return tl.where(mask, found, seen)
 
 
 @triton.jit

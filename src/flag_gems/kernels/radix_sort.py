@@ -16,7 +16,7 @@ from .rows import Rows, Sort, plan_keys
 MOST_BITS = 9
 ITEMS = 8
 SCAN_BLOCKS, SCAN_DIGITS = 256, 8
-SCRATCHPAD_BYTES = 36 * 1024
+SCRATCHPAD_BYTES = 36 * 1024  # the most that a pass asks for
 
 
 def plan_radix_sort(rows: Rows) -> Sort:
@@ -70,6 +70,7 @@ def count_kernel(
     tl.debug_barrier()
     found = shared_memory.load_int(pad, thread)
     tl.store(counts + tl.program_id(0) * DIGITS + thread, found)
+    # This is also the reduction that `shared_memory` asks for.
     tl.device_assert(tl.sum(found) == DIGITS * ITEMS, "the scratchpad lost a count")
 
 

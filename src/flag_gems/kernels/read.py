@@ -6,8 +6,7 @@ import triton.language as tl
 from ..runtime.launch import Call, Launch, bind
 from .access import BITS, Access, assert_in_bounds, dot, look_up, tile, tile_position, vectors
 
-BLOCK = 1024
-WARPS = 8
+BLOCK, WARPS = 1024, 8  # at half of this, a gather along lines took a fifth longer, for want of L1 hits
 
 
 def plan_read(access: Access) -> Launch:

@@ -23,8 +23,8 @@ from .sort import plan_sort
 THREADS = 256
 UNROLL = 4
 STRIP_BYTES = (512, 256, 128)
-FINAL_STRIP_BYTES = 32
-MOST_STEPS = 64
+FINAL_STRIP_BYTES = 32  # scratch is in the cache, and narrow strips finish it in few steps
+MOST_STEPS = 64  # 16 took a tenth longer on large sums
 FINAL_STEPS = 16  # up to here, one chunk takes less time than a second launch
 RESIDENT = 3  # programs whose registers fit a processor
 SCRATCH_BYTES_A_ROW = 24  # with the sort's 16, no more than native's sort takes

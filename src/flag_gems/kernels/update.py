@@ -12,11 +12,10 @@ from .segments import plan_segments
 from .write import plan_write
 
 CROWDED = 64  # terms for each destination, on average
-FEW_DESTINATIONS = 1 << 14
-MANY_TERMS = 1 << 18
-WIDE_ROW_BYTES = 128
-LARGE_BYTES = 32 << 20
-FEW_ROWS = 8192
+FEW_DESTINATIONS, MANY_TERMS = 1 << 14, 1 << 18  # where fp32 atomics queue for longer than a second launch takes
+NARROW_ROW_BYTES = 32  # from here on, vector atomics beat private sums
+WIDE_ROW_BYTES, LARGE_BYTES = 128, 32 << 20  # from here on, a sort costs less than skewed indices cost atomics
+FEW_ROWS = 1 << 15
 
 
 def is_crowded(access: Access) -> bool:
@@ -35,18 +34,19 @@ def choose_strategy(access: Access, reduce: str | None, ordered: bool) -> str:
     crowded, large = is_crowded(access), terms * dtype.itemsize >= LARGE_BYTES
     if not crowded and not large:
         return "atomic"
-    wide = access.row_bytes >= WIDE_ROW_BYTES
-    # With so few rows, even atomics that all collide finish before a sort would.
-    if wide and large and (terms * dtype.itemsize > FEW_ROWS * access.row_bytes or terms > access.destinations):
+    row_bytes = access.row_bytes
+    # Few rows into a larger table cannot collide for long.
+    is_sparse = terms * dtype.itemsize <= FEW_ROWS * row_bytes and terms <= access.destinations
+    if large and row_bytes >= WIDE_ROW_BYTES and not is_sparse:
         return "sorted"
-    # 16-bit atomics round at every step, swap loops starve, and atomics on few addresses wait for each other.
-    atomics_suffer = dtype.itemsize <= 2 or reduce == "multiply"
-    if crowded and (atomics_suffer or (access.destinations <= FEW_DESTINATIONS and terms >= MANY_TERMS)):
-        if reduce == "add" and dtype.is_floating_point and fits_private_sums(access):
-            return "private"
-        if atomics_suffer or wide:
-            return "sorted"
-    return "atomic"
+    if not crowded:
+        return "atomic"
+    can_be_private = reduce == "add" and dtype.is_floating_point and fits_private_sums(access)
+    # 16-bit atomics round at every step, and swap loops starve.
+    if dtype.itemsize <= 2 or reduce == "multiply":
+        return "private" if can_be_private else "sorted"
+    is_contended = access.destinations <= FEW_DESTINATIONS and terms >= MANY_TERMS and row_bytes < NARROW_ROW_BYTES
+    return "private" if can_be_private and is_contended else "atomic"
 
 
 def plan_update(access: Access, reduce: str | None, ordered: bool, scaled: bool = False) -> Launch:
@@ -67,10 +67,14 @@ def plan_in_order(rows: Rows, reduce: str | None, scaled: bool = False, mean: bo
     return plan_segments(rows, reduce, scaled, mean)
 
 
-def plan_update_with_scalar(access: Access, reduce: str | None) -> Launch:
-    """The launch takes the scalar's bits in place of the values' address. Equal values need no order."""
+def plan_update_with_scalar(access: Access, reduce: str | None, round_once: bool = False) -> Launch:
+    """The launch takes the scalar's bits in place of the values' address.
+
+    Equal values give one result in any order, so only rounding is a reason to sort them.
+    """
     table = access.table
-    if not reduce or table.dtype not in (torch.float16, torch.bfloat16) or not is_crowded(access):
+    round_once = round_once or (table.dtype.itemsize == 2 and is_crowded(access))
+    if not (reduce and round_once and table.dtype.is_floating_point):
         return plan_write(access, reduce, from_scalar=True)
     update = plan_update(access, reduce, ordered=True)
 

@@ -12,11 +12,10 @@ from ..runtime.layout import floor_pow2
 from .access import BITS, Access, assert_in_bounds, dot, look_up, tile, tile_position, vectors
 from .atomics import add_atomically, from_bits, merge_with_leaders, update_by_swapping, widen
 
-BLOCK = 512
-WARPS = 4
+BLOCK, WARPS = 512, 4
 STRIP = 128
 MOST_LINES = 8
-CACHE_SHARE = 3
+CACHE_SHARE = 3  # with lines that filled half of the L2 cache, scattered indices took 30% longer
 
 
 def plan_write(access: Access, reduce: str | None, from_scalar: bool = False, scaled: bool = False) -> Launch:
@@ -31,13 +30,17 @@ def plan_write(access: Access, reduce: str | None, from_scalar: bool = False, sc
         dtype = BITS[dtype.itemsize]
     if method not in ("set", "add"):
         access = access._replace(alignment=1)
+    elif from_scalar:  # a scalar is as good as values that are laid out like the table's rows
+        axes = [axis if any(axis.indices) else axis._replace(values=axis.table) for axis in access.axes]
+        access = access._replace(axes=tuple(axes))
     # Atomics on one line wait for each other if its indices cluster, so work on as many lines as the cache holds.
+    card = hardware(access.table.device)
     line_bytes = dtype.itemsize * math.prod([index.bound for index in access.indices])
-    lines = min(floor_pow2(hardware(access.table.device).cache_bytes // CACHE_SHARE // line_bytes), MOST_LINES)
+    lines = min(floor_pow2(card.cache_bytes // CACHE_SHARE // line_bytes), MOST_LINES)
     tiling = tile(access, BLOCK, STRIP, lines)
     operands = (dtype, int if from_scalar else dtype, access.index_dtypes, int if scaled else None)
     scalars = (*tiling.scalars, access.table.span if method == "add" and dtype.itemsize == 2 else None)
-    constants = (method, access.wraps, BLOCK, tiling.vector)
+    constants = (method, access.wraps, card.has_ptx, BLOCK, tiling.vector)
     call = Call(write_kernel, tiling.programs, operands, scalars, constants, access.reach, WARPS)
     return bind(call, access.table.device)
 
@@ -64,42 +67,34 @@ def write_kernel(
     span: tl.tensor,
     METHOD: tl.constexpr,
     WRAP: tl.constexpr,
+    PTX: tl.constexpr,
     BLOCK: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
     position, live = tile_position(tiles, BLOCK)
     in_table, valid = look_up(indices, position, live, strides, lookups, WRAP)
-    in_values = dot(position, strides[1])
-    if VECTOR > 1:
-        rows = tl.load(vectors(values + in_values, VECTOR), mask=live[:, None], eviction_policy="evict_first")
-        if METHOD == "set":
-            tl.store(vectors(table + in_table, VECTOR), rows, mask=valid[:, None])
-        else:
-            tl.atomic_add(vectors(table + in_table, VECTOR), _scale(rows, factor), mask=valid[:, None], sem="relaxed")
+    if not values.dtype.is_ptr():
+        rows = tl.broadcast_to(from_bits(values, table.dtype.element_ty), [BLOCK, VECTOR])
     else:
-        if values.dtype.is_ptr():
-            items = _scale(tl.load(values + in_values, mask=live, eviction_policy="evict_first"), factor)
-        else:
-            items = tl.broadcast_to(from_bits(values, table.dtype.element_ty), [BLOCK])
-        if METHOD == "set":
-            tl.store(table + in_table, items, mask=valid)
-        elif METHOD == "or":
-            tl.store(table + in_table, 1, mask=valid & (items != 0))
-        elif METHOD == "and":
-            tl.store(table + in_table, 0, mask=valid & (items == 0))
-        elif METHOD == "add":
-            wanted = valid
-            if values.dtype.is_ptr():  # equal addends give one result in any order, which merging would spoil
-                items, wanted = merge_with_leaders(in_table, items, valid)
-            add_atomically(table, in_table, items, wanted, span)
-        else:
-            update_by_swapping(table, in_table, items, valid, METHOD == "swap multiply")
-    assert_in_bounds(live, valid)
-
-
-@triton.jit
-def _scale(items: tl.tensor, factor: tl.tensor) -> tl.tensor:
+        source = vectors(values + dot(position, strides[1]), VECTOR)
+        rows = tl.load(source, mask=live[:, None], eviction_policy="evict_first")
     if factor is not None:
-        wide = widen(items)
-        items = (wide * from_bits(factor, wide.dtype)).to(items.dtype)
-    return items
+        rows = (widen(rows) * from_bits(factor, widen(rows).dtype)).to(rows.dtype)
+
+    places = vectors(table + in_table, VECTOR)
+    if METHOD == "set":
+        tl.store(places, rows, mask=valid[:, None])
+    elif METHOD == "or":
+        tl.store(places, 1, mask=valid[:, None] & (rows != 0))
+    elif METHOD == "and":
+        tl.store(places, 0, mask=valid[:, None] & (rows == 0))
+    elif VECTOR > 1:
+        tl.atomic_add(places, rows, mask=valid[:, None], sem="relaxed")
+    elif METHOD == "add":
+        items, wanted = tl.reshape(rows, [BLOCK]), valid
+        if values.dtype.is_ptr():  # equal addends give one result in any order, which merging would spoil
+            items, wanted = merge_with_leaders(in_table, items, valid)
+        add_atomically(table, in_table, items, wanted, span)
+    else:
+        update_by_swapping(table, in_table, tl.reshape(rows, [BLOCK]), valid, METHOD == "swap multiply", PTX)
+    assert_in_bounds(live, valid)

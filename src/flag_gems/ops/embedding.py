@@ -88,10 +88,10 @@ def _plan_backward(
         raise IndexError("embedding_backward(): the gradient must have at least one dimension")
     if num_weights < 0:
         raise RuntimeError(f"embedding_backward(): num_weights must not be negative, but is {num_weights}")
-    out = Layout.contiguous((num_weights, grad.shape[-1]), grad.dtype, grad.device)
+    out = Layout.contiguous((int(num_weights), grad.shape[-1]), grad.dtype, grad.device)
     if not grad.numel:
         return allocator(out), skip
     check_indexable("embedding_backward", out, 0, indices)
-    skipped = padding_idx if 0 <= padding_idx < num_weights else -1
+    skipped = int(padding_idx) if 0 <= padding_idx < num_weights else -1
     rows = Rows.of(access_slices(out, 0, indices, grad, low_address_bits), skipped, fresh=True)
     return allocator(out), plan_in_order(rows, "add", mean=mean)

@@ -108,7 +108,7 @@ def _plan(
         return "tensor", skip, *spans
     access, reduce = selection.access(broadcast_strides(values, shape), low_address_bits), "add" if accumulate else None
     if is_scalar:
-        return "scalar", plan_update_with_scalar(access, reduce), *spans
+        return "scalar", plan_update_with_scalar(access, reduce, round_once=accumulate), *spans
     return "tensor", plan_update(access, reduce, ordered or accumulate), *spans
 
 

@@ -81,7 +81,7 @@ def scatter_in_place(
         if -src_bytes < values - table < table_bytes:
             check_disjoint(target, src)
     else:
-        write, table_bytes, index_bytes, _ = _plan((name, dim, reduce, 1, False), target, index)
+        write, table_bytes, index_bytes, _ = _plan((name, dim, reduce, table & 15, False), target, index)
         values = scalar_bits(src, target.dtype) if index_bytes else 0
     if -index_bytes < indices - table < table_bytes:
         check_disjoint(target, index)

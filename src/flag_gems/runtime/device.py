@@ -42,6 +42,7 @@ class Hardware:
     processors: int
     cache_bytes: int
     scratchpad_bytes: int  # what a program may ask of `shared_memory`; 0 where that is unavailable
+    has_ptx: bool = False
 
 
 # Programs run one after another in the interpreter, so ask for few of them.
@@ -56,4 +57,4 @@ def hardware(where: torch.device) -> Hardware:
 def _card(where: torch.device) -> Hardware:
     card: Any = torch.cuda.get_device_properties(where)
     scratchpad = card.shared_memory_per_block_optin - TRITONS_OWN_SHARED_BYTES if HAS_SCRATCHPAD else 0
-    return Hardware(card.multi_processor_count, card.L2_cache_size, scratchpad)
+    return Hardware(card.multi_processor_count, card.L2_cache_size, scratchpad, has_ptx=vendor_name == "nvidia")

@@ -14,7 +14,6 @@ from .device import (
     INTERPRETED,
     KNOWN_TRITON,
     TRITON_RELEASE,
-    TRITONS_OWN_SHARED_BYTES,
     hardware,
     vendor_name,
 )
@@ -25,7 +24,7 @@ Launch = Callable[..., None]
 # Leaves room for a tile that hangs over the end of an axis.
 INT32_REACH = 2**31 - 2**20
 # A kernel must ask for more shared memory than 48 KB when it is loaded, and then gives up most of its L1 cache.
-ORDINARY_SCRATCHPAD = 48 * 1024 - TRITONS_OWN_SHARED_BYTES
+ORDINARY_SHARED_BYTES = 48 * 1024
 
 
 class Call(NamedTuple):
@@ -57,10 +56,10 @@ def bind(call: Call, where: torch.device) -> Launch:
 
         return functools.partial(interpret, call)
     index, programs, tail = where.index, call.programs, call.scalars + call.constants
-    allowance = hardware(where).scratchpad_bytes if call.scratchpad > ORDINARY_SCRATCHPAD else 0
-    start, head = _entry_point(
-        _load(index, call.kernel, _stand_ins(call), call.warps, call.registers, allowance), call.scratchpad
-    )
+    compiled = _load(index, call.kernel, _stand_ins(call), call.warps, call.registers)
+    if call.scratchpad and compiled.metadata.shared + call.scratchpad + 16 > ORDINARY_SHARED_BYTES:
+        compiled = _load_with_all_shared_memory(compiled, where)
+    start, head = _entry_point(compiled, call.scratchpad)
     current_stream = torch._C._cuda_getCurrentRawStream
 
     def launch(*operands: Any) -> None:
@@ -137,22 +136,26 @@ def _compile(kernel: Any, stand_ins: tuple[Any, ...], warps: int, registers: int
     is_nvidia = triton.runtime.driver.active.get_current_target().backend == "cuda"
     options = {"num_warps": warps, "maxnreg": registers} if is_nvidia else {"num_warps": warps}
     # Device asserts need debug; the overflow checks that come with it cost time.
-    return kernel.warmup(*stand_ins, grid=(1,), debug=True, sanitize_overflow=False, **options)
+    return kernel.warmup(*stand_ins, grid=(1,), debug=True, sanitize_overflow=False, enable_fp_fusion=True, **options)
 
 
 @functools.cache
-def _load(
-    index: int, kernel: Any, stand_ins: tuple[Any, ...], warps: int, registers: int | None, allowance: int
-) -> Any:
+def _load(index: int, kernel: Any, stand_ins: tuple[Any, ...], warps: int, registers: int | None) -> Any:
     with torch.cuda.device(index):
         compiled = _compile(kernel, stand_ins, warps, registers)
-        if allowance:  # a second handle on the same binary
-            compiled = copy.copy(compiled)
-            compiled.module = None
-            compiled.metadata = compiled.metadata._replace(shared=compiled.metadata.shared + allowance)
         if KNOWN_TRITON:
             compiled._init_handles()
         return compiled
+
+
+@functools.cache
+def _load_with_all_shared_memory(compiled: Any, where: torch.device) -> Any:
+    second = copy.copy(compiled)
+    second.module = None
+    second.metadata = compiled.metadata._replace(shared=hardware(where).scratchpad_bytes)
+    with torch.cuda.device(where):
+        second._init_handles()
+    return second
 
 
 def _entry_point(compiled: Any, scratchpad: int) -> tuple[Launch, tuple[Any, ...]]:
