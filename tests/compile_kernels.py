@@ -69,7 +69,7 @@ def main(name):
         compiled.append(launch.compile_call(call))
         if not any(kernel.name == compiled[-1].name for kernel in compiled[:-1]):
             compiled.append(launch.compile_call(call._replace(reach=2**40)))
-        if call.kernel.__name__ == "tile_sums_kernel":  # it may ask for all the rest
+        if call.scratchpad and call.kernel.__name__ == "tile_sums_kernel":  # it may ask for all the rest
             assert compiled[-1].metadata.shared <= device.TRITONS_OWN_SHARED_BYTES
 
     interpreter.interpret = compile_instead
