@@ -23,7 +23,7 @@ def is_crowded(access: Access) -> bool:
 
 
 def choose_strategy(access: Access, reduce: str | None, ordered: bool) -> str:
-    """One of "atomic", "private" and "sorted". docs/architecture.md gives the measurements behind the rule."""
+    """One of "atomic", "private" and "sorted". docs/architecture.md explains the rule."""
     dtype, terms = access.table.dtype, access.positions
     if reduce is None:
         return "sorted" if ordered else "atomic"
