@@ -167,6 +167,16 @@ def test_negative_index_wraps_in_advanced_indexing():
     assert x.tolist() == [1, 32, 1]
 
 
+@adds_rows
+def test_a_source_among_the_destination_is_read_before_any_write(add):
+    """pytorch 22513: native lets this overlap pass, since the source has gaps."""
+    table, index = data((1200, 3)), indices(1200, (600,))
+    expected = table.index_add(0, index, table[::2].clone())
+    with flag_gems.use_gems(strict=True):
+        add(table, index, table[::2])
+    gems_assert_equal(table, expected)
+
+
 def test_zero_dim_operands():
     """pytorch 39227"""
     with flag_gems.use_gems(strict=True):

@@ -79,6 +79,12 @@ def check_disjoint(target: Tensor, source: Tensor, may_coincide: bool = False) -
         )
 
 
+def copy_apart(target: Tensor, source: Tensor) -> Tensor:
+    """For a source that lies among the target's elements: native's error, or else a copy that writes cannot reach."""
+    check_disjoint(target, source)
+    return source.clone()
+
+
 def is_dense(layout: Layout) -> bool:
     """Whether the elements fill a range of memory, each once, in any order."""
     expected = 1

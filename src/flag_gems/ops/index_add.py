@@ -17,6 +17,7 @@ from .checks import (
     check_operands,
     check_writable,
     contiguous_copy,
+    copy_apart,
     is_deterministic,
     prepare_out,
     scalar_bits,
@@ -54,8 +55,9 @@ def _index_add(target: Tensor, dim: int, index: Tensor, src: Tensor, alpha: Numb
     table, values, indices, scaled = target.data_ptr(), src.data_ptr(), index.data_ptr(), alpha != 1
     settings = dim, scaled, (table | values) & 15, is_deterministic()
     add, table_bytes, index_bytes, src_bytes = _plan(settings, target, index, src)
-    if -src_bytes < values - table < table_bytes or -index_bytes < indices - table < table_bytes:
-        check_disjoint(target, src)
+    if -src_bytes < values - table < table_bytes:
+        return _index_add(target, dim, index, copy_apart(target, src), alpha)
+    if -index_bytes < indices - table < table_bytes:
         check_disjoint(target, index)
     add(table, values, (indices,), scalar_bits(alpha, computed_in(target.dtype)) if scaled else None)
 

@@ -14,7 +14,7 @@ from ..runtime.launch import Launch, skip
 from ..runtime.layout import Layout
 from ..runtime.plans import planner
 from .advanced import Selection, as_positions, broadcast_strides, check_indices, restore_gaps, split_gaps
-from .checks import check_disjoint, check_operands, is_deterministic, is_expanded, scalar_bits
+from .checks import check_disjoint, check_operands, copy_apart, is_deterministic, is_expanded, scalar_bits
 
 logger = logging.getLogger(__name__)
 
@@ -50,11 +50,11 @@ def _index_put(target: Tensor, indices: Indices, values: Tensor, accumulate: boo
     addresses = tuple(map(Tensor.data_ptr, given))
     settings = gaps, accumulate, (table | source) & 15, is_deterministic()
     form, write, table_bytes, spans = _plan(settings, target, values, *given)
-    for address, span in zip((source, *addresses), spans, strict=True):
+    if form != "fill" and -spans[0] < source - table < table_bytes:
+        return _index_put(target, indices, copy_apart(target, values), accumulate)
+    for index, address, span in zip(given, addresses, spans[1:], strict=True):
         if -span < address - table < table_bytes:
-            # Native's masked fill reads each mask entry before it writes there.
-            for tensor in given if form == "fill" else (values, *given):
-                check_disjoint(target, tensor, may_coincide=form == "fill")
+            check_disjoint(target, index, may_coincide=form == "fill")  # a fill reads each entry before it writes it
     if form == "tensor":
         write(table, source, addresses, None)
     elif form == "scalar":

@@ -14,6 +14,7 @@ from .checks import (
     check_operands,
     check_writable,
     contiguous_copy,
+    copy_apart,
     is_deterministic,
     prepare_out,
     scalar_bits,
@@ -79,7 +80,7 @@ def scatter_in_place(
         settings = name, dim, reduce, (table | values) & 15, is_deterministic()
         write, table_bytes, index_bytes, src_bytes = _plan(settings, target, index, src)
         if -src_bytes < values - table < table_bytes:
-            check_disjoint(target, src)
+            return scatter_in_place(name, target, dim, index, copy_apart(target, src), reduce)
     else:
         write, table_bytes, index_bytes, _ = _plan((name, dim, reduce, table & 15, False), target, index)
         values = scalar_bits(src, target.dtype) if index_bytes else 0
