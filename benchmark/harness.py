@@ -24,6 +24,7 @@ COLUMNS = {  # a key of a row: its heading and its format
     "rival_ms": ("Rival Latency (ms)", ".6f"),
     "gbps": ("Gems GBPS", ".1f"),
     "copy_share": ("Share of Copy", ".0%"),
+    "tflops": ("Gems TFLOPS", ".1f"),
 }
 
 
@@ -45,6 +46,8 @@ class Case:
     moved_bytes: int = 0  # each input read once and each output written once
     rival: "Case | None" = None  # what a user could write instead, timed natively
     note: str = ""
+    flops: int = 0
+    stand_in: "Case | None" = None  # what is timed as native, where native raises
 
     def prepare(self, dtype=None):
         """Returns the call to time, on fresh copies of the floating-point inputs."""
@@ -65,7 +68,10 @@ class Case:
 
 
 def _fresh(arg, dtype):
-    return arg.to(dtype or arg.dtype, copy=True) if isinstance(arg, torch.Tensor) and arg.is_floating_point() else arg
+    """A reference in another dtype is computed densely."""
+    if not (isinstance(arg, torch.Tensor) and arg.is_floating_point()):
+        return arg
+    return arg.to_dense().to(dtype, copy=True) if dtype else arg.clone()
 
 
 def randn(*shape, dtype):
@@ -131,7 +137,7 @@ class Benchmark:
         times = {}
         for _ in range(ROUNDS):
             assert not is_registered(), "we are still registered, which slows native: run without other threads"
-            time("native_ms", case)
+            time("native_ms", case.stand_in or case)
             if case.rival:
                 time("rival_ms", case.rival)
             with flag_gems.use_gems(strict=True):
@@ -141,6 +147,8 @@ class Benchmark:
         if case.moved_bytes:
             row["gbps"] = case.moved_bytes / row["gems_ms"] / 1e6
             row["copy_share"] = row["gbps"] / self.copy_gbps
+        if case.flops:
+            row["tflops"] = case.flops / row["gems_ms"] / 1e9
         return row
 
 
@@ -150,7 +158,7 @@ def _check(case, dtype):
     def error(result):
         return float((result.double() - exact).norm() / exact.norm())
 
-    allowed = max(2 * error(case.prepare()()), TOLERANCE[dtype])
+    allowed = max(2 * error((case.stand_in or case).prepare()()), TOLERANCE[dtype])
     with flag_gems.use_gems(strict=True) as gems:
         result = case.prepare()()
     assert gems.report(), f"{case.detail} reaches no operator of ours"

@@ -18,6 +18,7 @@ TARGETS = {
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
+SHARED_BYTES = {"sm_80": 163 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
 
 
 class AbsentDriver:
@@ -51,6 +52,7 @@ def call_operators(dtype):
         ops.index_put_(table, [mask], torch.zeros(()))
     if dtype.is_floating_point:
         ops.embedding_dense_backward(empty(1, 64).expand(5000, 64), index(5000), 2**17, 0, True)
+        multiply_blocks(dtype)
     torch.use_deterministic_algorithms(True)
     ops.scatter_(table, 0, dense_index, src)
     ops.scatter_(table, 0, dense_index, src, "multiply")
@@ -58,17 +60,29 @@ def call_operators(dtype):
     ops.index_put_(empty(2**17, 2), [index(2**17)], empty(2), True)
 
 
+def multiply_blocks(dtype):
+    for block in ((16, 16), (128, 128), (3, 5)) if dtype == torch.bfloat16 else ((64, 64),):
+        pattern, values = torch.empty(2, 41, dtype=torch.int64), torch.empty(41, *block, dtype=dtype)
+        sparse = torch.sparse_bsr_tensor(*pattern, values, (40 * block[0], 40 * block[1]), check_invariants=False)
+        ops.addmm(values[0, 0, 0], sparse, torch.empty(sparse.shape[1], 1024, dtype=dtype))
+        if block[0] == 16:
+            ops.mm(torch.empty(1024, sparse.shape[0], dtype=dtype), sparse)
+
+
 def main(name):
     target, compiled = TARGETS[name], []
     triton.runtime.driver.set_active(AbsentDriver(target))
     is_nvidia = target.backend == "cuda"
-    device.INTERPRETER = device.Hardware(132, 50 << 20, is_nvidia * (200 << 10), is_nvidia)
+    device.INTERPRETER = device.Hardware(132, 50 << 20, is_nvidia * (200 << 10), is_nvidia, SHARED_BYTES[name])
     launch.INTERPRETED = True
 
     def compile_instead(call, *operands):
         compiled.append(launch.compile_call(call))
         if not any(kernel.name == compiled[-1].name for kernel in compiled[:-1]):
             compiled.append(launch.compile_call(call._replace(reach=2**40)))
+        assert compiled[-1].metadata.shared <= SHARED_BYTES[name]
+        if call.kernel.__name__ == "block_product_kernel":  # see that kernel's file
+            assert "assertfail" not in compiled[-1].asm.get("ptx", "")
         if call.scratchpad and call.kernel.__name__ == "tile_sums_kernel":  # it may ask for all the rest
             assert compiled[-1].metadata.shared <= device.TRITONS_OWN_SHARED_BYTES
 
@@ -76,7 +90,9 @@ def main(name):
     for dtype in (torch.bfloat16, torch.float32, torch.float64, torch.int8, torch.bool):
         call_operators(dtype)
     assembly = "".join(kernel.asm.get("ptx", "") for kernel in compiled)
-    instructions = sorted({word for word in assembly.split() if word.startswith(("ld.", "atom.", "red."))})
+    instructions = sorted(
+        {word for word in assembly.split() if word.startswith(("ld.", "atom.", "red.", "cp.", "wgmma."))}
+    )
     print(json.dumps({"kernels": sorted({kernel.name for kernel in compiled}), "instructions": instructions}))
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import flag_gems
-from benchmark import harness, perf_gather, records, timers
+from benchmark import harness, perf_bsr, perf_gather, records, timers
 from flag_gems.dispatch.contexts import is_open
 
 
@@ -32,6 +32,15 @@ def test_table_and_record(bench, capsys):
     record = json.loads(bench.record.path.read_text())
     assert (record["format_version"], record["versions"]["flag_gems"]) == (1, flag_gems.__version__)
     assert record["tables"][0]["rows"][0]["speedup"] == 2
+
+
+def test_block_sparse_cases(bench, capsys):
+    bench.settings.shapes = {"linear": [[32, 64, 8, 16, 32, 25]], "bsr": [[32, 64, 8, 16, 25]]}
+    perf_bsr.test_bsr_by_block_size_and_sparsity(bench)
+    perf_bsr.test_linear(bench)
+    perf_bsr.test_the_input_gradient_of_linear(bench)
+    assert capsys.readouterr().out.count("Gems TFLOPS") == 3
+    assert ["rival_ms" in table["rows"][0] for table in bench.record.tables] == [True, False, False]
 
 
 def test_a_wrong_result_is_not_timed(bench):

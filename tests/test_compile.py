@@ -20,7 +20,8 @@ def test_every_kernel_compiles(target):
     source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py") if path.name not in nvidia_only)
     assert found["kernels"] == sorted(re.findall(r"@triton\.jit\ndef (\w+_kernel)\(", source))
     if target == "sm_90":  # a lost alignment hint changes no result, only the speed
-        for wanted in (r"ld\.global.*\.v4", r"(atom|red)\.global.*v4\.f32", r"(atom|red)\.global.*(v2\.bf16|bf16x2)"):
+        atomics = r"(atom|red)\.global.*v4\.f32", r"(atom|red)\.global.*(v2\.bf16|bf16x2)"
+        for wanted in (r"ld\.global.*\.v4", *atomics, r"cp\.async\.cg", r"wgmma\.mma_async.*m64n16k16"):
             assert any(re.match(wanted, instruction) for instruction in found["instructions"]), wanted
 
 

@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 import flag_gems
+from flag_gems.dispatch.contexts import is_open
 from flag_gems.registry import NAMES, REGISTRY
 
 from .accuracy_utils import assert_like_native, aten, data, distinct_indices, gems_assert_equal
@@ -16,6 +17,11 @@ def gradient(function, x):
     with flag_gems.use_gems(exclude=NAMES):
         result = function(x.requires_grad_())
     return torch.autograd.grad(result, x, torch.ones_like(result))[0]
+
+
+def pruned(x):
+    """Native lacks most block-sparse products, so the reference stays dense."""
+    return x.to_sparse_bsr(2) if is_open() else x
 
 
 # Each takes an input, an index, a source and an out tensor, all (4, 4).
@@ -51,6 +57,19 @@ PLAIN_CALLS = {
     "embedding": lambda x, i, s, o: functional.embedding(i, x),
     "embedding_backward": lambda x, i, s, o: gradient(lambda x: functional.embedding(i, x), x),
     "embedding_dense_backward": lambda x, i, s, o: gradient(lambda x: functional.embedding(i, x), x),
+    "mm": lambda x, i, s, o: torch.mm(pruned(x), s),
+    "mm.out": lambda x, i, s, o: torch.mm(pruned(x), s, out=o),
+    "addmm": lambda x, i, s, o: torch.addmm(o, pruned(x), s),
+    "addmm.out": lambda x, i, s, o: torch.addmm(s, pruned(x), s, alpha=2, out=o),
+    "addmm_": lambda x, i, s, o: o.addmm_(pruned(x), s, beta=2),
+    "bmm": lambda x, i, s, o: torch.bmm(pruned(x[None]), s[None]),
+    "bmm.out": lambda x, i, s, o: torch.bmm(pruned(x[None]), s[None], out=o[None]),
+    "baddbmm": lambda x, i, s, o: torch.baddbmm(o, pruned(x[None]), s[None]),
+    "baddbmm.out": lambda x, i, s, o: torch.baddbmm(s, pruned(x[None]), s[None], out=o[None]),
+    "baddbmm_": lambda x, i, s, o: o[None].baddbmm_(pruned(x[None]), s[None]),
+    "matmul": lambda x, i, s, o: pruned(x) @ s,
+    "matmul.out": lambda x, i, s, o: torch.matmul(pruned(x), s, out=o),
+    "linear": lambda x, i, s, o: functional.linear(s, pruned(x), o[0]),
 }
 LOG_LINES = {
     "gather": ("gather", "GEMS GATHER"),
@@ -69,6 +88,14 @@ LOG_LINES = {
     "embedding": ("embedding", "GEMS EMBEDDING FORWARD"),
     "embedding_backward": ("embedding", "GEMS EMBEDDING BACKWARD"),
     "embedding_dense_backward": ("embedding", "GEMS: embedding_dense_backward"),
+    "mm": ("bsr", "GEMS BSR MM"),
+    "addmm": ("bsr", "GEMS BSR ADDMM"),
+    "addmm_": ("bsr", "GEMS BSR ADDMM_"),
+    "bmm": ("bsr", "GEMS BSR BMM"),
+    "baddbmm": ("bsr", "GEMS BSR BADDBMM"),
+    "baddbmm_": ("bsr", "GEMS BSR BADDBMM_"),
+    "matmul": ("bsr", "GEMS BSR MATMUL"),
+    "linear": ("bsr", "GEMS BSR LINEAR"),
 }
 
 
@@ -102,7 +129,8 @@ def test_every_operator_can_be_called_by_name(name):
 def test_no_overload_is_left_out(name):
     ours = {row.overload for row in REGISTRY if row.function.__name__ == name}
     overloads = {f"{name}.{overload}".removesuffix(".default") for overload in getattr(aten, name).overloads()}
-    known = {key for key in overloads if torch._C._dispatch_has_kernel(f"aten::{key}") and "dimname" not in key}
+    known = {key for key in overloads if torch._C._dispatch_has_kernel(f"aten::{key}")}
+    known = {key for key in known if "dimname" not in key and ".dtype" not in key}  # `out_dtype` is for dense tensors
     assert known - ours == COMPOSED_BY_PYTORCH.keys() & known
 
 
@@ -111,6 +139,7 @@ COMPOSED_BY_PYTORCH = {
     "index_put.out": lambda x, i, s, o: aten.index_put(x, [i[:, 0]], s, out=o),
     "embedding.out": lambda x, i, s, o: aten.embedding(x, i[0], out=o),
     "embedding_dense_backward.out": lambda x, i, s, o: aten.embedding_dense_backward(s, i[0], 4, -1, False, out=o),
+    "linear.out": lambda x, i, s, o: aten.linear(s, pruned(x), out=o),
 }
 
 

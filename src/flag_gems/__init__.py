@@ -11,6 +11,7 @@ from .dispatch.contexts import (
     only_enable,
     use_gems,
 )
+from .dispatch.direct import bsr_dense_mm
 from .dispatch.direct import publish as _publish
 from .runtime.device import device, vendor_name
 
@@ -32,12 +33,26 @@ index_select = _publish(_registry.index_select)
 embedding = _publish(_registry.embedding)
 embedding_backward = _publish(_registry.embedding_backward)
 embedding_dense_backward = _publish(_registry.embedding_dense_backward)
+mm = _publish(_registry.mm)
+addmm = _publish(_registry.addmm)
+addmm_ = _publish(_registry.addmm_)
+bmm = _publish(_registry.bmm)
+baddbmm = _publish(_registry.baddbmm)
+baddbmm_ = _publish(_registry.baddbmm_)
+matmul = _publish(_registry.matmul)
+linear = _publish(_registry.linear)
 
 __all__ = [
     "FallbackError",
     "_index_put_impl_",
+    "addmm",
+    "addmm_",
     "all_registered_keys",
     "all_registered_ops",
+    "baddbmm",
+    "baddbmm_",
+    "bmm",
+    "bsr_dense_mm",
     "device",
     "disable",
     "embedding",
@@ -52,6 +67,9 @@ __all__ = [
     "index_put",
     "index_put_",
     "index_select",
+    "linear",
+    "matmul",
+    "mm",
     "only_enable",
     "ops",
     "scatter",

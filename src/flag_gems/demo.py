@@ -9,7 +9,7 @@ import triton
 from tabulate import tabulate
 from torch import Tensor
 
-from .dispatch.contexts import FallbackError, use_gems
+from .dispatch.contexts import FallbackError, is_open, use_gems
 from .runtime.device import INTERPRETED, device
 
 aten = torch.ops.aten
@@ -21,6 +21,18 @@ def _calls(rows: int, width: int) -> dict[str, Callable[[Tensor], Tensor]]:
     index = torch.randint(rows, src.shape, device=device)
     distinct = torch.rand(rows, width, device=device).argsort(0)[: rows // 2].contiguous()
     picks, distinct_picks = index[:, 0].contiguous(), distinct[:, 0].contiguous()
+    full = torch.randint(-3, 4, (1, rows, rows), device=device).float()
+    side = 8 if INTERPRETED else 64
+    full *= (torch.rand(rows // side, rows // side, device=device) < 0.2).float().kron(full.new_ones(side, side))
+    sparse = full[0].to_sparse_bsr(side), full.to_sparse_bsr(side)
+
+    def weight() -> Tensor:
+        """Native lacks most block-sparse products, so it gets the same matrix with the zeros left in."""
+        return sparse[0] if is_open() else full[0]
+
+    def weights() -> Tensor:
+        return sparse[1] if is_open() else full
+
     return {
         "gather": lambda x: x.gather(0, index),
         "gather_backward": lambda x: aten.gather_backward(src, x, 0, index, False),
@@ -38,6 +50,14 @@ def _calls(rows: int, width: int) -> dict[str, Callable[[Tensor], Tensor]]:
         "embedding": lambda x: torch.nn.functional.embedding(picks, x),
         "embedding_backward": lambda x: aten.embedding_backward(src, picks, rows, -1, False, False),
         "embedding_dense_backward": lambda x: aten.embedding_dense_backward(src, picks, rows, 0, False),
+        "mm": lambda x: torch.mm(weight(), x),
+        "addmm": lambda x: torch.addmm(x[0], weight(), x),
+        "addmm_": lambda x: x.clone().addmm_(weight(), x, alpha=2),
+        "bmm": lambda x: torch.bmm(weights(), x[None]),
+        "baddbmm": lambda x: torch.baddbmm(x, weights(), x[None]),
+        "baddbmm_": lambda x: x[None].clone().baddbmm_(weights(), x[None]),
+        "matmul": lambda x: weights() @ x,
+        "linear": lambda x: torch.nn.functional.linear(x.t(), weight()),
     }
 
 
@@ -77,5 +97,6 @@ def run() -> bool:
             rows[-1] += native[name], ours, native[name] / ours
     headers = ["operator", "result"] + (["native (us)", "gems (us)", "speedup"] if native else [])
     print(f"\nfloat32 table of {shape[0]} x {shape[1]}")
+    print("Products take a matrix with about a fifth of its blocks stored, which native multiplies as a dense one.")
     print(tabulate(rows, headers, floatfmt=("", "", ".1f", ".1f", ".2f")))
     return all(row[1] == "ok" for row in rows)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from .ops.bsr import addmm, addmm_, baddbmm, baddbmm_, bmm, linear, matmul, mm
 from .ops.embedding import embedding, embedding_backward, embedding_dense_backward
 from .ops.gather import gather, gather_backward
 from .ops.index import index
@@ -15,12 +16,14 @@ from .runtime.device import device
 BACKEND = (device.upper(),)
 # PyTorch splits a composite into its parts at the autograd key, so a backend kernel alone would never see it.
 COMPOSITE = (f"Autograd{device.upper()}", *BACKEND)
+SPARSE = (f"SparseCsr{device.upper()}",)  # CSR, CSC, BSR and BSC
 
 
 class Row(NamedTuple):
     overload: str
     function: Callable[..., Any]
     dispatch_keys: tuple[str, ...] = BACKEND
+    skips_autograd: bool = False  # a composite whose function does its own differentiation
 
 
 REGISTRY = (
@@ -55,6 +58,19 @@ REGISTRY = (
     Row("embedding", embedding),
     Row("embedding_backward", embedding_backward, COMPOSITE),
     Row("embedding_dense_backward", embedding_dense_backward),
+    Row("mm", mm, SPARSE),
+    Row("mm.out", mm, SPARSE),
+    Row("addmm", addmm, SPARSE),
+    Row("addmm.out", addmm, SPARSE),
+    Row("addmm_", addmm_, SPARSE),
+    Row("bmm", bmm, SPARSE),
+    Row("bmm.out", bmm, SPARSE),
+    Row("baddbmm", baddbmm, SPARSE),
+    Row("baddbmm.out", baddbmm, SPARSE),
+    Row("baddbmm_", baddbmm_, SPARSE),
+    Row("matmul", matmul, SPARSE, skips_autograd=True),
+    Row("matmul.out", matmul, SPARSE, skips_autograd=True),
+    Row("linear", linear, SPARSE, skips_autograd=True),
 )
 
 NAMES = tuple(dict.fromkeys(row.function.__name__ for row in REGISTRY))

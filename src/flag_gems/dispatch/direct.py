@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from .. import ops
+from ..ops.factors import BLOCK_LAYOUTS
+from ..registry import REGISTRY, SPARSE, Row
 from ..runtime import device
 from ..runtime.handoff import DecomposeError, UnsupportedError, hide_from_compile, is_disguised, is_tracked
 from .contexts import all_registered_ops, is_open, use_gems
@@ -25,11 +27,12 @@ def publish(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
     """
     name = function.__name__
     available = device.why_unavailable() is None
+    row = next(row for row in REGISTRY if row.function is function)
 
     @functools.wraps(function)
     def public(*args: P.args, **kwargs: P.kwargs) -> Tensor:
         tensors = list(_tensors((*args, *kwargs.values())))
-        are_plain = not any(is_disguised(tensor) or is_tracked(tensor) for tensor in tensors)
+        are_plain = all(_is_plain(tensor, row) for tensor in tensors)
         if available and are_plain and not (is_open() or device.switched_off()):
             try:
                 result = function(*args, **kwargs)
@@ -47,6 +50,23 @@ def publish(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
     hide_from_compile(public)
     setattr(ops, name, public)
     return public
+
+
+def bsr_dense_mm(bsr: Tensor, dense: Tensor, out: Tensor | None = None) -> Tensor:
+    """bsr @ dense, with batch dimensions broadcast. It is differentiable, and needs no `use_gems()`."""
+    if (bsr.layout, dense.layout) != (torch.sparse_bsr, torch.strided):
+        raise RuntimeError(f"bsr_dense_mm(): expected BSR @ dense, but got {bsr.layout} @ {dense.layout}")
+    return ops.matmul(bsr, dense, out=out)  # type: ignore[attr-defined]
+
+
+ops.bsr_dense_mm = bsr_dense_mm  # type: ignore[attr-defined]
+
+
+def _is_plain(tensor: Tensor, row: Row) -> bool:
+    if not row.skips_autograd and is_tracked(tensor):
+        return False
+    is_factor = row.dispatch_keys == SPARSE and tensor.layout in BLOCK_LAYOUTS
+    return not is_disguised(tensor.values() if is_factor else tensor)
 
 
 def _tensors(arguments: Iterable[Any]) -> Iterator[Tensor]:

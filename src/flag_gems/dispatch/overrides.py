@@ -11,6 +11,7 @@ import torch
 
 from ..registry import NAMES, REGISTRY, Row
 from ..runtime.handoff import DecomposeError, UnsupportedError, hide_from_compile
+from .composites import entries_around_autograd
 
 
 @dataclass(slots=True, eq=False)
@@ -61,15 +62,16 @@ class Overrides:
                 continue
             # All are captured first, because a composite's backend kernel also changes its autograd entry.
             overrides = {key: self._override(row, key, switch) for key in row.dispatch_keys}
-            for key, override in overrides.items():
-                with warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-                    self._library.impl(row.overload, override, key, allow_override=True)
+            helpers = entries_around_autograd(row.overload) if row.skips_autograd else {}
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+                for key, kernel in (helpers | overrides).items():
+                    self._library.impl(row.overload, kernel, key, with_keyset=key in helpers, allow_override=True)
         switch.registered = True
 
     def _override(self, row: Row, key: str, switch: _Switch) -> Callable[..., Any]:
         function, name = row.function, row.function.__name__
-        native = torch.library.get_kernel(f"aten::{row.overload}", key).call_boxed
+        native = _native_kernel(row.overload, key)
         keyset = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
 
         def override(*args: Any, **kwargs: Any) -> Any:
@@ -90,3 +92,13 @@ class Overrides:
 
         hide_from_compile(override)
         return override
+
+
+def _native_kernel(overload: str, key: str) -> Callable[..., Any]:
+    def missing(*args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"Could not run 'aten::{overload}' with arguments from the '{key}' backend.")
+
+    try:
+        return torch.library.get_kernel(f"aten::{overload}", key).call_boxed
+    except RuntimeError:
+        return missing

@@ -43,6 +43,7 @@ class Hardware:
     cache_bytes: int
     scratchpad_bytes: int  # what a program may ask of `shared_memory`; 0 where that is unavailable
     has_ptx: bool = False
+    shared_bytes: int = 48 << 10  # what Triton may use for one program
 
 
 # Programs run one after another in the interpreter, so ask for few of them.
@@ -56,5 +57,7 @@ def hardware(where: torch.device) -> Hardware:
 @functools.cache
 def _card(where: torch.device) -> Hardware:
     card: Any = torch.cuda.get_device_properties(where)
-    scratchpad = card.shared_memory_per_block_optin - TRITONS_OWN_SHARED_BYTES if HAS_SCRATCHPAD else 0
-    return Hardware(card.multi_processor_count, card.L2_cache_size, scratchpad, has_ptx=vendor_name == "nvidia")
+    is_nvidia = vendor_name == "nvidia"
+    shared = card.shared_memory_per_block_optin if is_nvidia else card.shared_memory_per_block
+    scratchpad = shared - TRITONS_OWN_SHARED_BYTES if HAS_SCRATCHPAD else 0
+    return Hardware(card.multi_processor_count, card.L2_cache_size, scratchpad, is_nvidia, shared)

@@ -62,6 +62,7 @@ def _repairs() -> ExitStack:
     stack = ExitStack()
     options = dataclasses.replace(interpreter_builder.options, debug=True, sanitize_overflow=False)
     methods: Any = {"binary_op": _binary, "cast_impl": _cast, "create_atomic_rmw": _atomic, "create_assert": _assert}
+    methods["create_dot"] = _dot
     stack.enter_context(mock.patch.multiple(interpreter_builder, options=options, **methods))
     stack.enter_context(mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor_with_index))
     return stack
@@ -101,6 +102,12 @@ def _cast(source: TensorHandle, to: Any) -> TensorHandle:
     if to.scalar == tl.bfloat16:
         return TensorHandle(_round_to_bfloat16(source.data.astype(np.float32)), tl.bfloat16)
     return InterpreterBuilder.cast_impl(interpreter_builder, source, to)
+
+
+def _dot(left: TensorHandle, right: TensorHandle, total: TensorHandle, *precision: Any) -> TensorHandle:
+    """The interpreter multiplies the bits of bf16."""
+    left, right = _cast(left, total.dtype), _cast(right, total.dtype)
+    return InterpreterBuilder.create_dot(interpreter_builder, left, right, total, *precision)
 
 
 def _atomic(operation: Any, pointers: TensorHandle, values: TensorHandle, mask: TensorHandle, *order: Any) -> Any:

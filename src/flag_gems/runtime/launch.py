@@ -43,6 +43,7 @@ class Call(NamedTuple):
     warps: int = 4
     scratchpad: int = 0  # bytes for `shared_memory`, a multiple of 16
     registers: int | None = None  # a thread's allowance on NVIDIA; by default the assembler saves them
+    stages: int | None = None  # how many steps of a loop around `tl.dot` have their loads in flight
 
     @property
     def wide(self) -> bool:
@@ -56,7 +57,7 @@ def bind(call: Call, where: torch.device) -> Launch:
 
         return functools.partial(interpret, call)
     index, programs, tail = where.index, call.programs, call.scalars + call.constants
-    compiled = _load(index, call.kernel, _stand_ins(call), call.warps, call.registers)
+    compiled = _load(index, call.kernel, _stand_ins(call), call.warps, call.registers, call.stages)
     if call.scratchpad and compiled.metadata.shared + call.scratchpad + 16 > ORDINARY_SHARED_BYTES:
         compiled = _load_with_all_shared_memory(compiled, where)
     start, head = _entry_point(compiled, call.scratchpad)
@@ -84,7 +85,7 @@ def allocator(layout: Layout) -> Callable[[], torch.Tensor]:
 
 def compile_call(call: Call) -> Any:
     """Compiles the call for Triton's active target, without running it."""
-    return _compile(call.kernel, _stand_ins(call), call.warps, call.registers)
+    return _compile(call.kernel, _stand_ins(call), call.warps, call.registers, call.stages)
 
 
 def _on_device(function: Callable[..., Any], index: int) -> Callable[..., Any]:
@@ -132,17 +133,19 @@ def _stand_ins(call: Call) -> tuple[Any, ...]:
     return _operand_stand_in(call.operands) + scalars + call.constants
 
 
-def _compile(kernel: Any, stand_ins: tuple[Any, ...], warps: int, registers: int | None) -> Any:
+def _compile(kernel: Any, stand_ins: tuple[Any, ...], warps: int, registers: int | None, stages: int | None) -> Any:
     is_nvidia = triton.runtime.driver.active.get_current_target().backend == "cuda"
     options = {"num_warps": warps, "maxnreg": registers} if is_nvidia else {"num_warps": warps}
+    if stages:
+        options["num_stages"] = stages
     # Device asserts need debug; the overflow checks that come with it cost time.
     return kernel.warmup(*stand_ins, grid=(1,), debug=True, sanitize_overflow=False, enable_fp_fusion=True, **options)
 
 
 @functools.cache
-def _load(index: int, kernel: Any, stand_ins: tuple[Any, ...], warps: int, registers: int | None) -> Any:
+def _load(index: int, kernel: Any, stand_ins: tuple[Any, ...], *options: Any) -> Any:
     with torch.cuda.device(index):
-        compiled = _compile(kernel, stand_ins, warps, registers)
+        compiled = _compile(kernel, stand_ins, *options)
         if KNOWN_TRITON:
             compiled._init_handles()
         return compiled

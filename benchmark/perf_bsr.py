@@ -1,0 +1,63 @@
+"""Block-sparse products against native BSR and against the dense product with the zeros left in."""
+
+import torch
+from torch.nn import functional
+
+import flag_gems
+
+from .harness import Case, randn
+
+SIDE = 4096
+BLOCKS = (16, 32, 64, 128)
+PERCENT_EMPTY = (0, 30, 50, 70, 80, 90, 95)
+
+
+def pruned(dtype, m, k, height, width, percent_empty):
+    """The same matrix as BSR and as a dense tensor."""
+    kept = torch.rand(m // height, 1, k // width, 1, device=flag_gems.device) >= percent_empty / 100
+    full = (randn(m // height, height, k // width, width, dtype=dtype) * kept).view(m, k)
+    return full.to_sparse_bsr((height, width)), full
+
+
+def product(dtype, function, dense_shape, m, k, n, height, width, percent_empty, native_runs=False):
+    sparse, full = pruned(dtype, m, k, height, width, percent_empty)
+    dense = Case(function, (full, randn(*dense_shape, dtype=dtype)))
+    return Case(
+        function,
+        (sparse, dense.args[1]),
+        note=f"{height}x{width} blocks, {percent_empty}% empty",
+        flops=2 * sparse.values().numel() * n,
+        rival=dense if native_runs else None,
+        stand_in=None if native_runs else dense,
+    )
+
+
+def test_bsr_by_block_size_and_sparsity(bench):
+    def case(dtype, m, k, n, block, percent_empty):
+        return product(dtype, torch.matmul, (k, n), m, k, n, block, block, percent_empty, native_runs=True)
+
+    specs = [(SIDE, SIDE, SIDE, block, percent) for block in BLOCKS for percent in PERCENT_EMPTY]
+    bench.run("bsr", case, {torch.bfloat16: specs}, title="bsr @ dense")
+
+
+LAYERS = [  # outputs, inputs, tokens, block height, block width, percent empty
+    (SIDE, SIDE, SIDE, 16, 16, 90),
+    (SIDE, SIDE, SIDE, 32, 64, 80),
+    (SIDE, SIDE, SIDE, 64, 64, 90),
+    (8192, 8192, 8192, 128, 128, 50),
+    (14_336, SIDE, 64, 64, 64, 80),
+]
+
+
+def test_linear(bench):
+    def case(dtype, m, k, n, *blocks):
+        return product(dtype, lambda weight, x: functional.linear(x, weight), (n, k), m, k, n, *blocks)
+
+    bench.run("linear", case, {torch.bfloat16: LAYERS}, title="bsr linear, against dense")
+
+
+def test_the_input_gradient_of_linear(bench):
+    def case(dtype, m, k, n, *blocks):
+        return product(dtype, lambda weight, grad: grad @ weight, (n, m), m, k, n, *blocks)
+
+    bench.run("linear", case, {torch.bfloat16: LAYERS}, title="bsr linear's input gradient, against dense")
