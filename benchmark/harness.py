@@ -82,6 +82,12 @@ def randint(bound, *shape):
     return torch.randint(bound, shape, device=flag_gems.device)
 
 
+def zipf(bound, count):
+    """Indices whose frequencies fall as those of words do."""
+    ranks = (bound ** torch.rand(count, device=flag_gems.device, dtype=torch.float64)).long() - 1
+    return torch.randperm(bound, device=flag_gems.device)[ranks]
+
+
 def read_shapes(path):
     if path is None:
         return {}

@@ -1,8 +1,9 @@
-"""scatter and scatter_add with an index for every element."""
+"""scatter, scatter_add and scatter_reduce."""
 
+import pytest
 import torch
 
-from .harness import Case, randint, randn
+from .harness import Case, randint, randn, zipf
 from .perf_gather import drawn_as_in_the_pr, starts_of_permutations
 
 SHAPES = [((4096, 4096), 1, (4096, 2048)), ((1024, 65536), 0, (449, 60242)), ((1024, 1024), 1, (778, 430))]
@@ -30,3 +31,23 @@ def test_scatter_add_with_clustered_indices(bench):
     """The reproducer of PyTorch issue 74487."""
     specs = [((100, 10**6), 1, (100, 300_000), bound) for bound in (10**6, 10**5, 10**4, 1000, 100, 10, 1)]
     bench.run("scatter_add_ clustered", scatter_add_case, {torch.float16: specs}, drawn_as_in_the_pr)
+
+
+GRAPH = 169_343, 2_315_598  # the nodes and edges of ogbn-arxiv, made undirected
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean", "amax"])
+def test_message_passing(bench, reduce):
+    """One index for each row, expanded over the features, as PyTorch Geometric passes it."""
+
+    def case(dtype, rows, width, count, skewed=False):
+        index, src = (zipf if skewed else randint)(rows, count), randn(count, width, dtype=dtype)
+        return Case(
+            lambda x, index, src: x.scatter_reduce_(0, index[:, None].expand_as(src), src, reduce, include_self=False),
+            (randn(rows, width, dtype=dtype), index, src),
+            moved_bytes=index.nbytes + src.nbytes + len(index.unique()) * width * dtype.itemsize,
+            note="skewed" if skewed else "",
+        )
+
+    specs = [(GRAPH[0], 128, GRAPH[1]), (GRAPH[0], 128, GRAPH[1], True), (GRAPH[0], 8, GRAPH[1]), (2708, 16, 10_556)]
+    bench.run("scatter_reduce_", case, {torch.float32: specs}, title=f"scatter_reduce_ {reduce}")

@@ -50,14 +50,28 @@ def call_operators(dtype):
     ops.index(table, [index(4, 1), index(5)])
     for mask in (torch.empty(64, dtype=torch.bool), torch.empty(64, 64, dtype=torch.bool)):
         ops.index_put_(table, [mask], torch.zeros(()))
+    ops.scatter_reduce_(table, 0, dense_index, src, "amax")
+    ops.take(table.t(), index(32))
+    if dtype != torch.bool:
+        ops.index_reduce_(table, 0, index(32), src, "mean")
     if dtype.is_floating_point:
         ops.embedding_dense_backward(empty(1, 64).expand(5000, 64), index(5000), 2**17, 0, True)
         multiply_blocks(dtype)
+        pool_bags(dtype)
     torch.use_deterministic_algorithms(True)
     ops.scatter_(table, 0, dense_index, src)
     ops.scatter_(table, 0, dense_index, src, "multiply")
     torch.use_deterministic_algorithms(False)
     ops.index_put_(empty(2**17, 2), [index(2**17)], empty(2), True)
+
+
+def pool_bags(dtype):
+    table, indices = torch.empty(9, 64, dtype=dtype), torch.empty(999, dtype=torch.int64)
+    mode, scales = {torch.bfloat16: (2, None), torch.float32: (0, torch.empty(999)), torch.float64: (1, None)}[dtype]
+    out, _, sizes, winners = ops._embedding_bag(table, indices, indices[:2], False, mode, False, scales)
+    ops._embedding_bag_dense_backward(out, indices, indices, sizes, winners, 9, False, mode, scales)
+    ops._embedding_bag_per_sample_weights_backward(out, table, indices, indices[:2], indices, 0)
+    ops.index_reduce_(table, 0, indices, table[:1].expand(999, -1), "amin")
 
 
 def multiply_blocks(dtype):

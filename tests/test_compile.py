@@ -35,6 +35,8 @@ BY_LENGTH = {
     "index": lambda x, i, s: x[i],
     "index_put": lambda x, i, s: x.index_put_((i,), s, accumulate=True),
     "index_add": lambda x, i, s: x.index_add_(0, i, s),
+    "index_reduce": lambda x, i, s: x.index_reduce_(0, i, s, "mean", include_self=False),
+    "take": lambda x, i, s: x.t().take(i),
     "embedding_backward": lambda x, i, s: aten.embedding_dense_backward(s, i, 40, 3, False),
 }
 

@@ -57,6 +57,36 @@ BAD_CALLS = {
     "embedding rank": (lambda x, i, s: aten.embedding(x[0], i), "2-D"),
     "embedding dtype": (lambda x, i, s: aten.embedding(x, s), "int32/int64"),
     "embedding_backward shape": (lambda x, i, s: aten.embedding_dense_backward(s, i, 4, -1, False), "shape"),
+    "scatter_reduce name": (lambda x, i, s: x.scatter_reduce_(0, i, s, "add"), "sum, prod, mean, amax or amin"),
+    "scatter_reduce size": (lambda x, i, s: x.scatter_reduce_(0, i, s[:2], "amax", include_self=False), "no larger"),
+    "index_reduce name": (lambda x, i, s: x.index_reduce_(0, i[:, 0], s, "sum"), "prod, mean, amax or amin"),
+    "index_reduce count": (lambda x, i, s: x.index_reduce_(0, i[0], s, "mean", include_self=False), "number of"),
+    "index_copy index dtype": (lambda x, i, s: x.index_copy_(0, i[:, 0].int(), s), "int64"),
+    "index_copy count": (lambda x, i, s: x.index_copy_(0, i[0], s), "number of indices"),
+    "index_copy rank": (lambda x, i, s: x.index_copy_(0, i[:, 0], s[:, 0]), "must match"),
+    "index_copy shape": (lambda x, i, s: x.index_copy_(0, i[:, 0], s[:, :4]), "must match"),
+    "index_copy src in target": (lambda x, i, s: x.index_copy_(0, i[:, 0], x[1:]), "single memory location"),
+    "index_fill index dtype": (lambda x, i, s: x.index_fill_(0, i[0].int(), 1), "int64"),
+    "index_fill index rank": (lambda x, i, s: x.index_fill_(0, i, 1), "vector or a scalar"),
+    "index_fill value rank": (lambda x, i, s: x.index_fill_(0, i[0], s), "no dimensions"),
+    "index_fill complex": (lambda x, i, s: x.index_fill_(0, i[0], 1j), "complex"),
+    "index_fill overflow": (lambda x, i, s: x.index_fill_(0, i[0], 1e300), "overflow"),
+    "index_fill index is target": (lambda x, i, s: i.index_fill_(1, i[0], 1), "single memory location"),
+    "take index dtype": (lambda x, i, s: x.take(i.int()), "int64"),
+    "take from nothing": (lambda x, i, s: x[:0].take(i), "empty tensor"),
+    "take out is input": (lambda x, i, s: torch.take(s, i, out=s), "single memory location"),
+    "put count": (lambda x, i, s: x.put_(i, s[0]), "5 elements"),
+    "put dtype": (lambda x, i, s: x.put_(i, s.double()), "same dtype"),
+    "put expanded": (lambda x, i, s: x[:1].expand(4, 5).put_(i, s), "more than one element"),
+    "put src in target": (lambda x, i, s: x.put_(i, x[1:]), "single memory location"),
+    "put index is target": (lambda x, i, s: i.put_(i, i.clone()), "single memory location"),
+    "embedding_bag rank": (lambda x, i, s: aten._embedding_bag(x[0], i[0], i[0, :1] * 0), "a matrix and vectors"),
+    "embedding_bag index dtype": (lambda x, i, s: aten._embedding_bag(x, s[0], i[0, :1] * 0), "int32/int64"),
+    "embedding_bag integers": (lambda x, i, s: aten._embedding_bag(x.long(), i[0], i[0, :1] * 0), "floating-point"),
+    "embedding_bag no offset": (
+        lambda x, i, s: aten._embedding_bag(x, i[0], i[0, :0], include_last_offset=True),
+        "at least one offset",
+    ),
 }
 
 
@@ -119,6 +149,10 @@ OUT_OF_RANGE = {
     "x.index_add_(0, i, x[:2].clone())": IndexError,
     "x.index_put_((i,), x[:2].clone(), True)": IndexError,
     "torch.ops.aten.embedding_dense_backward(x[:2], i, 4, -1, False)": IndexError,
+    "x.scatter_reduce_(0, i[:, None], x[:2].clone(), 'amax')": RuntimeError,
+    "x.index_fill_(0, i, 1.0)": IndexError,
+    "x[:, 0].put_(i, x[:2, 1].clone())": IndexError,
+    "torch.nn.functional.embedding_bag(i[None], x)": RuntimeError,
 }
 
 

@@ -1,11 +1,15 @@
 """Kinds of input that have broken PyTorch, FlagGems, MXNet or Triton, in each operator that they can reach."""
 
+import itertools
+
 import pytest
 import torch
+from torch.nn import functional
 
 import flag_gems
 
 from .accuracy_utils import (
+    ALL_FLOAT_DTYPES,
     DEVICE,
     assert_like_native,
     aten,
@@ -21,6 +25,10 @@ def wide(index, like):
     return index.view(-1, *[1] * (like.dim() - 1)).expand_as(like)
 
 
+def flat(index, like):
+    return index[:, None].long() * like.shape[1] + torch.arange(like.shape[1], device=index.device)
+
+
 # Every way to add the rows of `src` into `table` at `index`, and to read rows.
 ADD_ROWS = {
     "scatter_add_": lambda table, index, src: table.scatter_add_(0, wide(index, src), src),
@@ -31,6 +39,8 @@ ADD_ROWS = {
     ),
     "index_add_": lambda table, index, src: table.index_add_(0, index, src),
     "index_put_": lambda table, index, src: table.index_put_((index,), src, accumulate=True),
+    "scatter_reduce_": lambda table, index, src: table.scatter_reduce_(0, wide(index, src), src, "sum"),
+    "put_": lambda table, index, src: table.put_(flat(index, src), src, accumulate=True),
     "embedding_backward": lambda table, index, src: table.add_(
         aten.embedding_dense_backward(src.to(torch.result_type(src, 1.0)), index, len(table), -1, False).to(src.dtype)
     ),
@@ -40,6 +50,7 @@ READ_ROWS = {
     "index_select": lambda table, index: table.index_select(0, index),
     "embedding": lambda table, index: aten.embedding(table, index),
     "index": lambda table, index: table[index],
+    "take": lambda table, index: table.take(flat(index, table)),
 }
 adds_rows = pytest.mark.parametrize("add", ADD_ROWS.values(), ids=ADD_ROWS)
 reads_rows = pytest.mark.parametrize("read", READ_ROWS.values(), ids=READ_ROWS)
@@ -149,7 +160,7 @@ def test_deterministic_mode_repeats_bit_for_bit(add):
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="a device-side assert ends the process")
 @pytest.mark.parametrize(
-    "name", ["scatter_add_", "gather_backward", "index_add_", "gather", "index_select", "embedding"]
+    "name", ["scatter_add_", "scatter_reduce_", "gather_backward", "index_add_", "gather", "index_select", "embedding"]
 )
 def test_negative_index_is_an_error(name):
     """pytorch 187463"""
@@ -165,6 +176,32 @@ def test_negative_index_wraps_in_advanced_indexing():
         x[tensor([-1])] = x[tensor([-3])]
         x.index_put_((tensor([-2, 1]),), tensor([10, 20]), accumulate=True)
     assert x.tolist() == [1, 32, 1]
+
+
+def test_negative_index_wraps_in_take_put_and_index_fill():
+    """pytorch 187463"""
+    x = tensor([1, 2, 3])
+    with flag_gems.use_gems(strict=True):
+        x.put_(tensor([-1]), x.take(tensor([-3]))).index_fill_(0, tensor([-2]), 9)
+    assert x.tolist() == [1, 9, 1]
+
+
+@pytest.mark.parametrize("offsets", [[0, 1, 1, 3, 3, 4], [0, 1, 5]], ids=str)
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_empty_bags_are_zero_rows(offsets, mode):
+    """pytorch 4169"""
+    weight, index = data((6, 3)) - 9, tensor([3, 1, 1, 4, 0])
+    result = assert_like_native(
+        lambda *given: functional.embedding_bag(*given, mode=mode), index, weight, tensor(offsets)
+    )
+    assert result.any(1).tolist() == [start < end for start, end in itertools.pairwise([*offsets, 5])]
+
+
+@pytest.mark.parametrize("dtype", ALL_FLOAT_DTYPES, ids=str)
+def test_the_largest_of_nan_and_five_is_nan(dtype):
+    """pytorch 196203"""
+    with flag_gems.use_gems(strict=True):
+        assert tensor([0], dtype).scatter_reduce_(0, tensor([0, 0]), tensor([torch.nan, 5], dtype), "amax").isnan()
 
 
 @adds_rows
@@ -216,5 +253,6 @@ def test_forms_from_real_models():
         torch.scatter_add, data((9, 2, 4)), 0, wide(indices(9, (30,)), data((30, 2, 4))), data((30, 2, 4))
     )
     assert_like_native(torch.scatter_add, data((9, 4)), 0, indices(9, (30, 2))[:, :1].expand(30, 4), data((30, 4)))
+    assert_like_native(torch.Tensor.index_copy_, data((2, 9, 4)), 1, indices(9, (1,)), data((4, 1, 2)).permute(2, 1, 0))
     order, mask = distinct_indices(vocabulary, (2, vocabulary), 1), data((2, vocabulary), torch.bool, limit=1)
     assert_like_native(lambda mask, order: mask.scatter(1, order, mask), mask, order)

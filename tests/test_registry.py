@@ -57,6 +57,29 @@ PLAIN_CALLS = {
     "embedding": lambda x, i, s, o: functional.embedding(i, x),
     "embedding_backward": lambda x, i, s, o: gradient(lambda x: functional.embedding(i, x), x),
     "embedding_dense_backward": lambda x, i, s, o: gradient(lambda x: functional.embedding(i, x), x),
+    "scatter_reduce.two": lambda x, i, s, o: x.scatter_reduce(0, i, s, "amax"),
+    "scatter_reduce.two_out": lambda x, i, s, o: torch.scatter_reduce(x, 0, i, s, "mean", out=o),
+    "scatter_reduce_.two": lambda x, i, s, o: x.scatter_reduce_(0, i, s, "prod", include_self=False),
+    "index_reduce": lambda x, i, s, o: x.index_reduce(0, i[0], s, "amin"),
+    "index_reduce.out": lambda x, i, s, o: torch.index_reduce(x, 1, i[0], s, "prod", out=o),
+    "index_reduce_": lambda x, i, s, o: x.index_reduce_(0, i[0], s, "amax", include_self=False),
+    "index_copy": lambda x, i, s, o: x.index_copy(0, i[:, 0], s),
+    "index_copy.out": lambda x, i, s, o: torch.index_copy(x, 1, i[:, 0], s, out=o),
+    "index_copy_": lambda x, i, s, o: x.index_copy_(0, i[:, 0], s),
+    "index_fill.int_Scalar": lambda x, i, s, o: x.index_fill(0, i[0], 7),
+    "index_fill.int_Tensor": lambda x, i, s, o: x.index_fill(0, i[0], s[0, 0]),
+    "index_fill_.int_Scalar": lambda x, i, s, o: x.index_fill_(1, i[0], 7),
+    "index_fill_.int_Tensor": lambda x, i, s, o: x.index_fill_(1, i[0], s[0, 0]),
+    "take": lambda x, i, s, o: x.take(i),
+    "take.out": lambda x, i, s, o: torch.take(x, i, out=o),
+    "put": lambda x, i, s, o: x.put(i, s, accumulate=True),
+    "put_": lambda x, i, s, o: x.put_(i[:, 0], s[0]),
+    "_embedding_bag": lambda x, i, s, o: functional.embedding_bag(i, x.requires_grad_()).detach(),
+    "_embedding_bag_forward_only": lambda x, i, s, o: functional.embedding_bag(i, x),
+    "_embedding_bag_dense_backward": lambda x, i, s, o: gradient(lambda x: functional.embedding_bag(i, x), x),
+    "_embedding_bag_per_sample_weights_backward": lambda x, i, s, o: gradient(
+        lambda s: functional.embedding_bag(i, x, mode="sum", per_sample_weights=s), s
+    ),
     "mm": lambda x, i, s, o: torch.mm(pruned(x), s),
     "mm.out": lambda x, i, s, o: torch.mm(pruned(x), s, out=o),
     "addmm": lambda x, i, s, o: torch.addmm(o, pruned(x), s),
@@ -88,6 +111,21 @@ LOG_LINES = {
     "embedding": ("embedding", "GEMS EMBEDDING FORWARD"),
     "embedding_backward": ("embedding", "GEMS EMBEDDING BACKWARD"),
     "embedding_dense_backward": ("embedding", "GEMS: embedding_dense_backward"),
+    "scatter_reduce": ("scatter_reduce", "GEMS SCATTER_REDUCE_TWO"),
+    "scatter_reduce_": ("scatter_reduce", "GEMS SCATTER_REDUCE_TWO_"),
+    "index_reduce": ("index_reduce", "GEMS INDEX_REDUCE"),
+    "index_reduce_": ("index_reduce", "GEMS INDEX_REDUCE_"),
+    "index_copy": ("index_copy", "GEMS INDEX_COPY"),
+    "index_copy_": ("index_copy", "GEMS INDEX_COPY_"),
+    "index_fill": ("index_fill", "GEMS INDEX_FILL"),
+    "index_fill_": ("index_fill", "GEMS INDEX_FILL_"),
+    "take": ("take", "GEMS TAKE"),
+    "put": ("put", "GEMS PUT"),
+    "put_": ("put", "GEMS PUT_"),
+    "_embedding_bag": ("embedding_bag", "GEMS _EMBEDDING_BAG"),
+    "_embedding_bag_forward_only": ("embedding_bag", "GEMS _EMBEDDING_BAG_FORWARD_ONLY"),
+    "_embedding_bag_dense_backward": ("embedding_bag", "GEMS _EMBEDDING_BAG_DENSE_BACKWARD"),
+    "_embedding_bag_per_sample_weights_backward": ("embedding_bag", "GEMS _EMBEDDING_BAG_PER_SAMPLE_WEIGHTS_BACKWARD"),
     "mm": ("bsr", "GEMS BSR MM"),
     "addmm": ("bsr", "GEMS BSR ADDMM"),
     "addmm_": ("bsr", "GEMS BSR ADDMM_"),
@@ -130,8 +168,14 @@ def test_no_overload_is_left_out(name):
     ours = {row.overload for row in REGISTRY if row.function.__name__ == name}
     overloads = {f"{name}.{overload}".removesuffix(".default") for overload in getattr(aten, name).overloads()}
     known = {key for key in overloads if torch._C._dispatch_has_kernel(f"aten::{key}")}
-    known = {key for key in known if "dimname" not in key and ".dtype" not in key}  # `out_dtype` is for dense tensors
+    known = {
+        key for key in known if "dimname" not in key.lower() and ".dtype" not in key
+    }  # `out_dtype` is for dense tensors
     assert known - ours == COMPOSED_BY_PYTORCH.keys() & known
+
+
+def bag_outs(x, index):
+    return {f"out{k}": (index if k else x).new_empty(0) for k in range(4)}
 
 
 # PyTorch computes these with the functional overload, and copies the result.
@@ -139,6 +183,19 @@ COMPOSED_BY_PYTORCH = {
     "index_put.out": lambda x, i, s, o: aten.index_put(x, [i[:, 0]], s, out=o),
     "embedding.out": lambda x, i, s, o: aten.embedding(x, i[0], out=o),
     "embedding_dense_backward.out": lambda x, i, s, o: aten.embedding_dense_backward(s, i[0], 4, -1, False, out=o),
+    "index_fill.int_Scalar_out": lambda x, i, s, o: aten.index_fill(x, 0, i[0], 7, out=o),
+    "index_fill.int_Tensor_out": lambda x, i, s, o: aten.index_fill.int_Tensor_out(x, 0, i[0], s[0, 0], out=o),
+    "put.out": lambda x, i, s, o: aten.put(x, i, s, True, out=o),
+    "_embedding_bag.out": lambda x, i, s, o: aten._embedding_bag(x, i[0], i[0, :1] * 0, **bag_outs(x, i))[0],
+    "_embedding_bag_forward_only.out": lambda x, i, s, o: aten._embedding_bag_forward_only(
+        x, i[0], i[0, :1] * 0, **bag_outs(x, i)
+    )[0],
+    "_embedding_bag_dense_backward.out": lambda x, i, s, o: aten._embedding_bag_dense_backward(
+        s[:1], i[0], i[0] * 0, i[0, :1], i[0], 4, False, 0, None, out=o
+    ),
+    "_embedding_bag_per_sample_weights_backward.out": lambda x, i, s, o: (
+        aten._embedding_bag_per_sample_weights_backward(s[:1], x, i[0], i[0, :1] * 0, i[0] * 0, 0, out=o[0])
+    ),
     "linear.out": lambda x, i, s, o: aten.linear(s, pruned(x), out=o),
 }
 

@@ -33,6 +33,21 @@ index_select = _publish(_registry.index_select)
 embedding = _publish(_registry.embedding)
 embedding_backward = _publish(_registry.embedding_backward)
 embedding_dense_backward = _publish(_registry.embedding_dense_backward)
+scatter_reduce = _publish(_registry.scatter_reduce)
+scatter_reduce_ = _publish(_registry.scatter_reduce_)
+index_reduce = _publish(_registry.index_reduce)
+index_reduce_ = _publish(_registry.index_reduce_)
+index_copy = _publish(_registry.index_copy)
+index_copy_ = _publish(_registry.index_copy_)
+index_fill = _publish(_registry.index_fill)
+index_fill_ = _publish(_registry.index_fill_)
+take = _publish(_registry.take)
+put = _publish(_registry.put)
+put_ = _publish(_registry.put_)
+_embedding_bag = _publish(_registry._embedding_bag)
+_embedding_bag_forward_only = _publish(_registry._embedding_bag_forward_only)
+_embedding_bag_dense_backward = _publish(_registry._embedding_bag_dense_backward)
+_embedding_bag_per_sample_weights_backward = _publish(_registry._embedding_bag_per_sample_weights_backward)
 mm = _publish(_registry.mm)
 addmm = _publish(_registry.addmm)
 addmm_ = _publish(_registry.addmm_)
@@ -44,6 +59,10 @@ linear = _publish(_registry.linear)
 
 __all__ = [
     "FallbackError",
+    "_embedding_bag",
+    "_embedding_bag_dense_backward",
+    "_embedding_bag_forward_only",
+    "_embedding_bag_per_sample_weights_backward",
     "_index_put_impl_",
     "addmm",
     "addmm_",
@@ -64,18 +83,29 @@ __all__ = [
     "index",
     "index_add",
     "index_add_",
+    "index_copy",
+    "index_copy_",
+    "index_fill",
+    "index_fill_",
     "index_put",
     "index_put_",
+    "index_reduce",
+    "index_reduce_",
     "index_select",
     "linear",
     "matmul",
     "mm",
     "only_enable",
     "ops",
+    "put",
+    "put_",
     "scatter",
     "scatter_",
     "scatter_add",
     "scatter_add_",
+    "scatter_reduce",
+    "scatter_reduce_",
+    "take",
     "testing",
     "use_gems",
     "vendor_name",

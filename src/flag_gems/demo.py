@@ -21,6 +21,8 @@ def _calls(rows: int, width: int) -> dict[str, Callable[[Tensor], Tensor]]:
     index = torch.randint(rows, src.shape, device=device)
     distinct = torch.rand(rows, width, device=device).argsort(0)[: rows // 2].contiguous()
     picks, distinct_picks = index[:, 0].contiguous(), distinct[:, 0].contiguous()
+    flat, offsets = index * width + torch.arange(width, device=device), torch.arange(0, rows // 2, 4, device=device)
+    bag_of, sizes = torch.arange(rows // 2, device=device) // 4, torch.full_like(offsets, 4)
     full = torch.randint(-3, 4, (1, rows, rows), device=device).float()
     side = 8 if INTERPRETED else 64
     full *= (torch.rand(rows // side, rows // side, device=device) < 0.2).float().kron(full.new_ones(side, side))
@@ -50,6 +52,27 @@ def _calls(rows: int, width: int) -> dict[str, Callable[[Tensor], Tensor]]:
         "embedding": lambda x: torch.nn.functional.embedding(picks, x),
         "embedding_backward": lambda x: aten.embedding_backward(src, picks, rows, -1, False, False),
         "embedding_dense_backward": lambda x: aten.embedding_dense_backward(src, picks, rows, 0, False),
+        "scatter_reduce": lambda x: x.scatter_reduce(0, index, src, "amax"),
+        "scatter_reduce_": lambda x: x.scatter_reduce_(
+            0, picks[:, None].expand_as(src), src, "amin", include_self=False
+        ),
+        "index_reduce": lambda x: x.index_reduce(0, picks, src, "amax"),
+        "index_reduce_": lambda x: x.index_reduce_(0, picks, src, "mean", include_self=False),
+        "index_copy": lambda x: x.index_copy(0, distinct_picks, src),
+        "index_copy_": lambda x: x.index_copy_(0, distinct_picks, src),
+        "index_fill": lambda x: x.index_fill(0, picks, 2),
+        "index_fill_": lambda x: x.index_fill_(0, picks, 2),
+        "take": lambda x: x.take(flat),
+        "put": lambda x: x.put(flat, src, accumulate=True),
+        "put_": lambda x: x.put_(flat, src, accumulate=True),
+        "_embedding_bag": lambda x: aten._embedding_bag(x, picks, offsets)[0],
+        "_embedding_bag_forward_only": lambda x: torch.nn.functional.embedding_bag(picks, x, offsets, mode="max"),
+        "_embedding_bag_dense_backward": lambda x: aten._embedding_bag_dense_backward(
+            src[: len(offsets)], picks, bag_of, sizes, offsets, rows, False, 0, None
+        ),
+        "_embedding_bag_per_sample_weights_backward": lambda x: aten._embedding_bag_per_sample_weights_backward(
+            src[: len(offsets)], x, picks, offsets, bag_of, 0
+        ),
         "mm": lambda x: torch.mm(weight(), x),
         "addmm": lambda x: torch.addmm(x[0], weight(), x),
         "addmm_": lambda x: x.clone().addmm_(weight(), x, alpha=2),

@@ -5,12 +5,24 @@ from typing import Any, NamedTuple
 
 from .ops.bsr import addmm, addmm_, baddbmm, baddbmm_, bmm, linear, matmul, mm
 from .ops.embedding import embedding, embedding_backward, embedding_dense_backward
+from .ops.embedding_bag import (
+    _embedding_bag,
+    _embedding_bag_dense_backward,
+    _embedding_bag_forward_only,
+    _embedding_bag_per_sample_weights_backward,
+)
 from .ops.gather import gather, gather_backward
 from .ops.index import index
 from .ops.index_add import index_add, index_add_
+from .ops.index_copy import index_copy, index_copy_
+from .ops.index_fill import index_fill, index_fill_
 from .ops.index_put import _index_put_impl_, index_put, index_put_
+from .ops.index_reduce import index_reduce, index_reduce_
 from .ops.index_select import index_select
+from .ops.put import put, put_
 from .ops.scatter import scatter, scatter_, scatter_add, scatter_add_
+from .ops.scatter_reduce import scatter_reduce, scatter_reduce_
+from .ops.take import take
 from .runtime.device import device
 
 BACKEND = (device.upper(),)
@@ -58,6 +70,27 @@ REGISTRY = (
     Row("embedding", embedding),
     Row("embedding_backward", embedding_backward, COMPOSITE),
     Row("embedding_dense_backward", embedding_dense_backward),
+    Row("scatter_reduce.two", scatter_reduce),
+    Row("scatter_reduce.two_out", scatter_reduce),
+    Row("scatter_reduce_.two", scatter_reduce_),
+    Row("index_reduce", index_reduce),
+    Row("index_reduce.out", index_reduce),
+    Row("index_reduce_", index_reduce_),
+    Row("index_copy", index_copy),
+    Row("index_copy.out", index_copy),
+    Row("index_copy_", index_copy_),
+    Row("index_fill.int_Scalar", index_fill),
+    Row("index_fill.int_Tensor", index_fill),
+    Row("index_fill_.int_Scalar", index_fill_),
+    Row("index_fill_.int_Tensor", index_fill_),
+    Row("take", take),
+    Row("take.out", take),
+    Row("put", put),
+    Row("put_", put_),
+    Row("_embedding_bag", _embedding_bag),
+    Row("_embedding_bag_forward_only", _embedding_bag_forward_only),
+    Row("_embedding_bag_dense_backward", _embedding_bag_dense_backward),
+    Row("_embedding_bag_per_sample_weights_backward", _embedding_bag_per_sample_weights_backward),
     Row("mm", mm, SPARSE),
     Row("mm.out", mm, SPARSE),
     Row("addmm", addmm, SPARSE),

@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,9 +17,10 @@ from ..runtime.handoff import DecomposeError, UnsupportedError, hide_from_compil
 from .contexts import all_registered_ops, is_open, use_gems
 
 P = ParamSpec("P")
+R = TypeVar("R")
 
 
-def publish(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
+def publish(function: Callable[P, R]) -> Callable[P, R]:
     """Returns `function` made safe for any tensor, and puts it at `flag_gems.ops.<name>` as upstream has it.
 
     An operator expects the dispatcher to have dealt with autograd, subclasses and fallback. Calls that
@@ -30,7 +31,7 @@ def publish(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
     row = next(row for row in REGISTRY if row.function is function)
 
     @functools.wraps(function)
-    def public(*args: P.args, **kwargs: P.kwargs) -> Tensor:
+    def public(*args: P.args, **kwargs: P.kwargs) -> R:
         tensors = list(_tensors((*args, *kwargs.values())))
         are_plain = all(_is_plain(tensor, row) for tensor in tensors)
         if available and are_plain and not (is_open() or device.switched_off()):
@@ -39,8 +40,8 @@ def publish(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
             except (UnsupportedError, DecomposeError):
                 pass
             else:
-                if any(result is tensor for tensor in tensors):  # autograd must learn that it was written
-                    torch.autograd.graph.increment_version(result)
+                # Autograd must learn what was written.
+                torch.autograd.graph.increment_version([tensor for tensor in tensors if tensor is result][:1])
                 return result
         positional, keywords = _as_aten_arguments(function, args, kwargs)
         in_force = all_registered_ops()

@@ -31,6 +31,16 @@ class Index(NamedTuple):
     dtype: torch.dtype
     bound: int
     step: int
+    # For a flat index into a strided table: the size and stride of all axes but the slowest, which `step` is for.
+    inner: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def extents(self) -> list[tuple[int, int]]:
+        return [*self.inner, (self.bound // math.prod([size for size, _ in self.inner]), self.step)]
+
+    def lookup(self, unit: int = 1) -> tuple[Any, ...]:
+        """What `look_up` needs, to give offsets in multiples of `unit`."""
+        return self.bound, self.step // unit, *[(size, stride // unit) for size, stride in self.inner]
 
 
 class Access(NamedTuple):
@@ -112,6 +122,14 @@ def vectorize(access: Access, axes: list[Axis]) -> int:
     return vector
 
 
+def vector_of(alignment: int, *matrices: Layout) -> int:
+    """How many neighbours in a row of each matrix can move at once."""
+    if any(matrix.strides[1] != 1 for matrix in matrices):
+        return 1
+    extents = [extent for matrix in matrices for extent in (matrix.shape[1], matrix.strides[0])]
+    return math.gcd(alignment // matrices[0].dtype.itemsize or 1, *extents)
+
+
 def strides_of(axes: Iterable[Axis]) -> tuple[tuple[int, ...], ...]:
     """The table's strides, the values', and each index's."""
     return tuple(zip(*[(axis.table, axis.values, *axis.indices) for axis in axes], strict=True))
@@ -144,7 +162,7 @@ def tile(access: Access, block: int, strip: int = 32, lines: int = 1) -> Tiling:
         shift += extent.bit_length() - 1
     order = sorted(range(len(axes)), key=lambda k: axes[k].table != 0) if in_strips else range(len(axes))
     strides = strides_of([axes[k] for k in order])
-    lookups = tuple([(index.bound, index.step) for index in access.indices])
+    lookups = tuple([index.lookup() for index in access.indices])
     programs = math.prod([ceil_div(size, extent) for size, extent, _ in tiles])
     return Tiling(programs, vector, (tuple([tiles[k] for k in order]), strides, lookups))
 
@@ -205,12 +223,16 @@ def look_up(
     """Offsets in the table, and which lanes are live with every index in range. Only those may touch it."""
     in_table, valid = dot(position, strides[0]), live
     for k in tl.static_range(len(indices)):
-        bound, step = lookups[k]
+        bound, step = lookups[k][0], lookups[k][1]
         index = tl.load(indices[k] + dot(position, strides[2 + k]), mask=live, other=0, eviction_policy="evict_first")
         if WRAP:
             index = tl.where(index < 0, index + bound, index)
         valid = valid & (index >= 0) & (index < bound)
-        in_table += index.to(step.dtype) * step
+        number = index.to(step.dtype)
+        for axis in tl.static_range(2, len(lookups[k])):
+            in_table += number % lookups[k][axis][0] * lookups[k][axis][1]
+            number //= lookups[k][axis][0]
+        in_table += number * step
     return in_table, valid
 
 

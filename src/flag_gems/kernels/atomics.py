@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from .access import vectors
+from .reductions import combine
 
 
 def computed_in(dtype: torch.dtype) -> torch.dtype:
@@ -47,10 +48,35 @@ def merge_with_leaders(offsets: tl.tensor, addends: tl.tensor, mask: tl.tensor) 
 
 
 @triton.jit
+def update_extreme(places: tl.tensor, operands: tl.tensor, mask: tl.tensor, REDUCE: tl.constexpr) -> None:
+    """The atomic "max" or "min" of 32-bit or 64-bit values. Most terms change nothing, so they are compared first."""
+    BITS: tl.constexpr = tl.core.get_int_dtype(operands.dtype.primitive_bitwidth, True)
+    old = tl.load(places, mask=mask, cache_modifier=".cg")
+    bits = combine(old, operands, REDUCE).to(BITS, bitcast=True)
+    mask &= bits != old.to(BITS, bitcast=True)
+    if operands.dtype.is_floating():
+        # A NaN that is there is left alone, and a new one gets the bits that win every integer comparison.
+        mask &= old == old
+        bits = tl.where(operands != operands, BITS.get_int_max_value() if REDUCE == "max" else -1, bits)
+        # Negative floats are ordered like unsigned integers, backwards.
+        UNSIGNED: tl.constexpr = tl.core.get_int_dtype(BITS.primitive_bitwidth, False)
+        unsigned = places.to(tl.pointer_type(UNSIGNED), bitcast=True)
+        if REDUCE == "max":
+            tl.atomic_min(unsigned, bits.to(UNSIGNED, bitcast=True), mask=mask & (bits < 0), sem="relaxed")
+        else:
+            tl.atomic_max(unsigned, bits.to(UNSIGNED, bitcast=True), mask=mask & (bits < 0), sem="relaxed")
+        mask &= bits >= 0
+    if REDUCE == "max":
+        tl.atomic_max(places.to(tl.pointer_type(BITS), bitcast=True), bits, mask=mask, sem="relaxed")
+    else:
+        tl.atomic_min(places.to(tl.pointer_type(BITS), bitcast=True), bits, mask=mask, sem="relaxed")
+
+
+@triton.jit
 def update_by_swapping(
-    base: tl.tensor, offsets: tl.tensor, operands: tl.tensor, mask: tl.tensor, MULTIPLY: tl.constexpr, PTX: tl.constexpr
+    base: tl.tensor, offsets: tl.tensor, operands: tl.tensor, mask: tl.tensor, REDUCE: tl.constexpr, PTX: tl.constexpr
 ) -> None:
-    """base[offsets] += or *= operands, by compare-and-swap on the aligned word that holds each element."""
+    """Combines base[offsets] with operands, by compare-and-swap on the aligned word that holds each element."""
     WIDTH: tl.constexpr = operands.dtype.primitive_bitwidth
     BITS: tl.constexpr = tl.core.get_int_dtype(WIDTH, False)
     WORD: tl.constexpr = tl.uint64 if WIDTH == 64 else tl.uint32
@@ -64,8 +90,10 @@ def update_by_swapping(
     while tl.max(waiting.to(tl.int32)) > 0:
         old_bits = (seen >> shift).to(BITS)
         old = widen(old_bits.to(operands.dtype, bitcast=True))
-        new = old * widen(operands) if MULTIPLY else old + widen(operands)
+        new = combine(old, widen(operands), REDUCE)
         changed_bits = old_bits ^ new.to(operands.dtype).to(BITS, bitcast=True)
+        if REDUCE == "max" or REDUCE == "min":  # what cannot beat a stale extreme cannot beat the current one
+            waiting &= changed_bits != 0
         wanted = tl.where(waiting, seen ^ (changed_bits.to(WORD) << shift), seen)
         found = _swap_if(waiting, words, seen, wanted) if PTX else tl.atomic_cas(words, seen, wanted, sem="relaxed")
         waiting = waiting & (found != seen)

@@ -9,8 +9,7 @@ from ..runtime.layout import ceil_div, ceil_pow2
 
 SHORTEST_SIDE = 16  # of a `tl.dot`
 MATRIX_UNIT_ROWS = 64  # Hopper's matrix instruction takes no fewer
-STEP_BYTES = 128  # of each row, which is the span of shared memory's swizzle
-MOST_STAGES = 4
+MOST_STAGES = 8
 
 
 class Shape(NamedTuple):
@@ -37,25 +36,46 @@ class Tile(NamedTuple):
         return shape.block_rows * ceil_div(shape.block[0], self.height) * ceil_div(shape.width, self.width)
 
 
+# For each height, the tile of a large 16-bit product. A lower tile does less work on each dense value that it reads,
+# so it waits for the L2 cache, and gains from sharing its processor with others.
+FULL_TILES = {
+    16: Tile(height=16, width=128, depth=64, swapped=True, warps=4, stages=3),
+    32: Tile(height=32, width=128, depth=64, swapped=True, warps=4, stages=3),
+    64: Tile(height=64, width=128, depth=64, swapped=False, warps=4, stages=3),
+    128: Tile(height=128, width=256, depth=64, swapped=False, warps=8, stages=4),
+}
+
+
 def choose_tile(shape: Shape, card: Hardware) -> Tile:
-    is_fast = shape.on_matrix_unit and shape.in_vectors
-    tallest, widest = (128, 256) if is_fast else (64, 64)
-    height = _side(shape.block[0], tallest)
-    width = _side(shape.width, widest if height == tallest else 128)
-    depth = STEP_BYTES // shape.dtype.itemsize if is_fast else SHORTEST_SIDE
-    tile = Tile(height, width, depth, swapped=False, warps=4, stages=2)
-    while tile.programs(shape) < card.processors and (tile.height > SHORTEST_SIDE or tile.width > MATRIX_UNIT_ROWS):
+    itemsize, is_fast = shape.dtype.itemsize, shape.on_matrix_unit and shape.in_vectors
+    if is_fast:
+        tile = FULL_TILES[_side(shape.block[0], max(FULL_TILES))]
+        tile = tile._replace(depth=max(tile.depth * 2 // itemsize, SHORTEST_SIDE))
+    else:  # its factors pass through registers, which leaves fewer for the sums
+        height = _side(shape.block[0], 64)
+        tile = _resized(shape, height, 64 if height == 64 else 128, SHORTEST_SIDE, stages=3)
+    if shape.width <= tile.width // 2:
+        tile = _resized(shape, tile.height, _side(shape.width, tile.width), tile.depth, tile.stages)
+
+    while 2 * tile.programs(shape) <= card.processors and (
+        tile.height > SHORTEST_SIDE or tile.width > MATRIX_UNIT_ROWS
+    ):
         narrows = tile.width > MATRIX_UNIT_ROWS and tile.width >= tile.height
-        tile = tile._replace(width=tile.width // 2) if narrows else tile._replace(height=tile.height // 2)
-    while (stage_bytes := (tile.height + tile.width) * tile.depth * shape.dtype.itemsize) * 3 > card.shared_bytes:
-        tile = (
-            tile._replace(depth=tile.depth // 2) if tile.depth > SHORTEST_SIDE else tile._replace(width=tile.width // 2)
-        )
-    return tile._replace(
-        swapped=shape.on_matrix_unit and tile.height < min(tile.width, MATRIX_UNIT_ROWS),
-        warps=8 if tile.height * tile.width > 128 * 128 else 4,
-        stages=min(card.shared_bytes // stage_bytes, MOST_STAGES),
-    )
+        sides = (tile.height, tile.width // 2) if narrows else (tile.height // 2, tile.width)
+        tile = _resized(shape, *sides, tile.depth, tile.stages)
+    room, resident = card.shared_bytes, ceil_div(tile.programs(shape), card.processors)
+    if is_fast and resident <= 2 and tile.height + tile.width <= 128:  # only its own loads can hide their latency
+        room, tile = room // resident - 1024, tile._replace(depth=256 // itemsize, stages=MOST_STAGES)
+
+    while (fitting := room // ((tile.height + tile.width) * tile.depth * itemsize)) < min(tile.stages, 3):
+        is_deep = tile.depth > SHORTEST_SIDE
+        tile = tile._replace(depth=tile.depth // 2) if is_deep else tile._replace(width=tile.width // 2)
+    return tile._replace(stages=min(tile.stages, fitting))
+
+
+def _resized(shape: Shape, height: int, width: int, depth: int, stages: int) -> Tile:
+    swapped = shape.on_matrix_unit and height < min(width, MATRIX_UNIT_ROWS)
+    return Tile(height, width, depth, swapped, warps=4, stages=stages)
 
 
 def _side(size: int, most: int) -> int:

@@ -48,7 +48,7 @@ class Rows(NamedTuple):
         columns = coalesce(filter(_is_column, access.axes)) or padding
         both = columns + axes
         vector = vectorize(access, both)
-        extents = [(axis.size, axis.table) for axis in axes] + [(index.bound, index.step) for index in access.indices]
+        extents = [(axis.size, axis.table) for axis in axes] + [e for index in access.indices for e in index.extents]
         unit = math.gcd(*[stride for _, stride in extents]) or 1
         no_key = 1 + sum([(size - 1) * stride for size, stride in extents]) // unit
         return cls(access, axes, both[: len(columns)], vector, unit, no_key, skipped, fresh)
@@ -76,7 +76,7 @@ class Rows(NamedTuple):
         """What `keys_of` needs."""
         sizes = tuple([axis.size for axis in self.axes])
         strides = strides_of([axis._replace(table=axis.table // self.unit) for axis in self.axes])
-        lookups = tuple([(index.bound, index.step // self.unit) for index in self.access.indices])
+        lookups = tuple([index.lookup(self.unit) for index in self.access.indices])
         return sizes, strides, lookups, self.no_key, self.skipped
 
 

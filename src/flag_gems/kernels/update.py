@@ -1,4 +1,4 @@
-"""The rule that picks how values are written, added or multiplied at indices that may repeat."""
+"""The rule that picks how values are written or combined at indices that may repeat."""
 
 import torch
 
@@ -29,7 +29,7 @@ def choose_strategy(access: Access, reduce: str | None, ordered: bool) -> str:
         return "sorted" if ordered else "atomic"
     if dtype == torch.bool:
         return "atomic"
-    if ordered and dtype.is_floating_point:
+    if ordered and dtype.is_floating_point and reduce in ("add", "multiply"):  # extremes depend on no order
         return "sorted"
     crowded, large = is_crowded(access), terms * dtype.itemsize >= LARGE_BYTES
     if not crowded and not large:

@@ -1,4 +1,4 @@
-"""Writes by index: table[position, index] is set to, increased by or multiplied by values[position]."""
+"""Writes by index: table[position, index] is set to, or combined with, values[position]."""
 
 import math
 
@@ -10,7 +10,7 @@ from ..runtime.device import hardware
 from ..runtime.launch import Call, Launch, bind
 from ..runtime.layout import floor_pow2
 from .access import BITS, Access, assert_in_bounds, dot, look_up, tile, tile_position, vectors
-from .atomics import add_atomically, from_bits, merge_with_leaders, update_by_swapping, widen
+from .atomics import add_atomically, from_bits, merge_with_leaders, update_by_swapping, update_extreme, widen
 
 BLOCK, WARPS = 512, 4
 STRIP = 128
@@ -19,7 +19,7 @@ CACHE_SHARE = 3  # with lines that filled half of the L2 cache, scattered indice
 
 
 def plan_write(access: Access, reduce: str | None, from_scalar: bool = False, scaled: bool = False) -> Launch:
-    """`reduce` is None, "add" or "multiply". Updates of one element happen in no fixed order.
+    """`reduce` is None or one of reductions.py. Updates of one element happen in no fixed order.
 
     The launch takes the table's address, the values' address or a scalar's bits, a tuple of index addresses,
     and, if `scaled`, the bits of a factor for the values in `computed_in(dtype)`, or else None.
@@ -28,7 +28,7 @@ def plan_write(access: Access, reduce: str | None, from_scalar: bool = False, sc
     method = _method(dtype, reduce)
     if reduce is None or dtype == torch.bool:
         dtype = BITS[dtype.itemsize]
-    if method not in ("set", "add"):
+    if method not in ("set", "add", "extreme"):
         access = access._replace(alignment=1)
     elif from_scalar:  # a scalar is as good as values that are laid out like the table's rows
         axes = [axis if any(axis.indices) else axis._replace(values=axis.table) for axis in access.axes]
@@ -40,7 +40,7 @@ def plan_write(access: Access, reduce: str | None, from_scalar: bool = False, sc
     tiling = tile(access, BLOCK, STRIP, lines)
     operands = (dtype, int if from_scalar else dtype, access.index_dtypes, int if scaled else None)
     scalars = (*tiling.scalars, access.table.span if method == "add" and dtype.itemsize == 2 else None)
-    constants = (method, access.wraps, card.has_ptx, BLOCK, tiling.vector)
+    constants = (method, reduce or "last", access.wraps, card.has_ptx, BLOCK, tiling.vector)
     call = Call(write_kernel, tiling.programs, operands, scalars, constants, access.reach, WARPS)
     return bind(call, access.table.device)
 
@@ -49,10 +49,10 @@ def _method(dtype: torch.dtype, reduce: str | None) -> str:
     if reduce is None:
         return "set"
     if dtype == torch.bool:
-        return "or" if reduce == "add" else "and"
+        return "or" if reduce in ("add", "max") else "and"
     if reduce == "add" and (dtype.is_floating_point or dtype.itemsize >= 4):
         return "add"
-    return f"swap {reduce}"
+    return "extreme" if reduce in ("max", "min") and dtype.itemsize >= 4 else "swap"
 
 
 @triton.jit
@@ -66,6 +66,7 @@ def write_kernel(
     lookups: tl.tuple,
     span: tl.tensor,
     METHOD: tl.constexpr,
+    REDUCE: tl.constexpr,
     WRAP: tl.constexpr,
     PTX: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -88,6 +89,8 @@ def write_kernel(
         tl.store(places, 1, mask=valid[:, None] & (rows != 0))
     elif METHOD == "and":
         tl.store(places, 0, mask=valid[:, None] & (rows == 0))
+    elif METHOD == "extreme":
+        update_extreme(places, rows, tl.broadcast_to(valid[:, None], rows.shape), REDUCE)
     elif VECTOR > 1:
         tl.atomic_add(places, rows, mask=valid[:, None], sem="relaxed")
     elif METHOD == "add":
@@ -96,5 +99,5 @@ def write_kernel(
             items, wanted = merge_with_leaders(in_table, items, valid)
         add_atomically(table, in_table, items, wanted, span)
     else:
-        update_by_swapping(table, in_table, tl.reshape(rows, [BLOCK]), valid, METHOD == "swap multiply", PTX)
+        update_by_swapping(table, in_table, tl.reshape(rows, [BLOCK]), valid, REDUCE, PTX)
     assert_in_bounds(live, valid)

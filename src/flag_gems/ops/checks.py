@@ -47,6 +47,11 @@ def check_index_dtype(name: str, index: Layout, error: type[Exception] = Runtime
         raise error(f"{name}(): Expected dtype int32/int64 for index, but got {index.dtype}")
 
 
+def check_long_index(name: str, index: Layout, error: type[Exception] = RuntimeError) -> None:
+    if index.dtype != torch.int64:
+        raise error(f"{name}(): Expected dtype int64 for index, but got {index.dtype}")
+
+
 def check_indexable(name: str, inp: Layout, dim: int, index: Layout) -> None:
     if index.numel and inp.shape and not inp.shape[dim]:
         raise RuntimeError(f"{name}(): every index is out of bounds for dimension {dim} with size 0")

@@ -4,7 +4,6 @@ import logging
 
 from torch import Tensor
 
-from ..kernels.update import plan_update, plan_update_with_scalar
 from ..runtime.launch import Launch, skip
 from ..runtime.layout import Layout
 from ..runtime.plans import planner
@@ -20,6 +19,7 @@ from .checks import (
     scalar_bits,
     wrap_dim,
 )
+from .combining import Reduce, plan_combining
 from .elements import access_elements, check_elements
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ def scatter(
     inp: Tensor, dim: int, index: Tensor, src: Tensor | Number, reduce: str | None = None, *, out: Tensor | None = None
 ) -> Tensor:
     """A copy of `inp` with out[i, index[i, j, k], k] = src[i, j, k], for dim 1; `reduce` makes that += or *=."""
-    out = _scatter_copy("scatter", inp, dim, index, src, reduce, out)
+    out = scatter_copy("scatter", inp, dim, index, src, reduce, out)
     logger.debug("GEMS SCATTER")
     return out
 
@@ -43,7 +43,7 @@ def scatter_(inp: Tensor, dim: int, index: Tensor, src: Tensor | Number, reduce:
 
 def scatter_add(inp: Tensor, dim: int, index: Tensor, src: Tensor, *, out: Tensor | None = None) -> Tensor:
     """A copy of `inp` with out[i, index[i, j, k], k] += src[i, j, k], for dim 1."""
-    out = _scatter_copy("scatter_add", inp, dim, index, src, "add", out)
+    out = scatter_copy("scatter_add", inp, dim, index, src, "add", out)
     logger.debug("GEMS SCATTER_ADD")
     return out
 
@@ -55,8 +55,8 @@ def scatter_add_(inp: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     return inp
 
 
-def _scatter_copy(
-    name: str, inp: Tensor, dim: int, index: Tensor, src: Tensor | Number, reduce: str | None, out: Tensor | None
+def scatter_copy(
+    name: str, inp: Tensor, dim: int, index: Tensor, src: Tensor | Number, reduce: Reduce, out: Tensor | None
 ) -> Tensor:
     if out is None:
         out = contiguous_copy(inp)
@@ -71,9 +71,7 @@ def _scatter_copy(
     return out
 
 
-def scatter_in_place(
-    name: str, target: Tensor, dim: int, index: Tensor, src: Tensor | Number, reduce: str | None
-) -> None:
+def scatter_in_place(name: str, target: Tensor, dim: int, index: Tensor, src: Tensor | Number, reduce: Reduce) -> None:
     table, indices = target.data_ptr(), index.data_ptr()
     if isinstance(src, Tensor):
         values = src.data_ptr()
@@ -89,12 +87,12 @@ def scatter_in_place(
     write(table, values, (indices,), None)
 
 
-def _check(name: str, inp: Layout, dim: int, index: Layout, src: Layout | None, reduce: str | None) -> int:
+def _check(name: str, inp: Layout, dim: int, index: Layout, src: Layout | None, reduce: Reduce) -> int:
     """Returns `dim`, wrapped."""
     check_operands(name, inp, index, src)
     dim = wrap_dim(dim, inp)
     check_elements(name, inp, dim, index, src)
-    if reduce not in (None, "add", "multiply"):
+    if isinstance(reduce, str) and reduce not in ("add", "multiply"):
         raise RuntimeError(f"{name}(): reduce argument must be either add or multiply, but got {reduce!r}")
     return dim
 
@@ -103,7 +101,7 @@ def _check(name: str, inp: Layout, dim: int, index: Layout, src: Layout | None, 
 def _plan(
     name: str,
     dim: int,
-    reduce: str | None,
+    reduce: Reduce,
     low_address_bits: int,
     ordered: bool,
     target: Layout,
@@ -116,5 +114,5 @@ def _plan(
     write = skip
     if index.numel:
         access = access_elements(target, dim, index, src, low_address_bits)
-        write = plan_update(access, reduce, ordered) if src else plan_update_with_scalar(access, reduce)
+        write = plan_combining(access, reduce, ordered, from_scalar=not src)
     return write, target.span_bytes, index.span_bytes, src.span_bytes if src else 0

@@ -62,7 +62,7 @@ def _repairs() -> ExitStack:
     stack = ExitStack()
     options = dataclasses.replace(interpreter_builder.options, debug=True, sanitize_overflow=False)
     methods: Any = {"binary_op": _binary, "cast_impl": _cast, "create_atomic_rmw": _atomic, "create_assert": _assert}
-    methods["create_dot"] = _dot
+    methods |= {"create_dot": _dot, "create_maximumf": _maximum, "create_minimumf": _minimum}
     stack.enter_context(mock.patch.multiple(interpreter_builder, options=options, **methods))
     stack.enter_context(mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor_with_index))
     return stack
@@ -102,6 +102,17 @@ def _cast(source: TensorHandle, to: Any) -> TensorHandle:
     if to.scalar == tl.bfloat16:
         return TensorHandle(_round_to_bfloat16(source.data.astype(np.float32)), tl.bfloat16)
     return InterpreterBuilder.cast_impl(interpreter_builder, source, to)
+
+
+def _maximum(left: TensorHandle, right: TensorHandle) -> TensorHandle:
+    """NumPy's result for 0.0 and -0.0 depends on their order."""
+    a, b = left.data, right.data
+    return TensorHandle(np.where((a == 0) & (b == 0), a + b, np.maximum(a, b)), left.dtype.scalar)
+
+
+def _minimum(left: TensorHandle, right: TensorHandle) -> TensorHandle:
+    negated = _maximum(*[TensorHandle(-side.data, side.dtype) for side in (left, right)])
+    return TensorHandle(-negated.data, negated.dtype)
 
 
 def _dot(left: TensorHandle, right: TensorHandle, total: TensorHandle, *precision: Any) -> TensorHandle:

@@ -1,0 +1,35 @@
+"""scatter_reduce."""
+
+import logging
+
+from torch import Tensor
+
+from .combining import reduction_named
+from .scatter import scatter_copy, scatter_in_place
+
+logger = logging.getLogger(__name__)
+
+
+def scatter_reduce(
+    inp: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Tensor,
+    reduce: str,
+    *,
+    include_self: bool = True,
+    out: Tensor | None = None,
+) -> Tensor:
+    """A copy of `inp` in which out[i, r, k] reduces every src[i, j, k] whose index[i, j, k] is r, for dim 1."""
+    out = scatter_copy("scatter_reduce", inp, dim, index, src, reduction_named(reduce, include_self, inp.dtype), out)
+    logger.debug("GEMS SCATTER_REDUCE_TWO")
+    return out
+
+
+def scatter_reduce_(
+    inp: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    """`scatter_reduce`, in place."""
+    scatter_in_place("scatter_reduce_", inp, dim, index, src, reduction_named(reduce, include_self, inp.dtype))
+    logger.debug("GEMS SCATTER_REDUCE_TWO_")
+    return inp
