@@ -8,6 +8,9 @@ import torch
 import flag_gems
 from benchmark import harness, perf_bsr, perf_gather, records, timers
 from flag_gems.dispatch.contexts import is_open
+from tools import plot_bsr
+
+from .accuracy_utils import ROOT
 
 
 @pytest.fixture
@@ -41,6 +44,14 @@ def test_block_sparse_cases(bench, capsys):
     perf_bsr.test_the_input_gradient_of_linear(bench)
     assert capsys.readouterr().out.count("Gems TFLOPS") == 3
     assert ["rival_ms" in table["rows"][0] for table in bench.record.tables] == [True, False, False]
+
+
+def test_the_documented_break_even_points_follow_from_the_record():
+    curves = plot_bsr.read_curves(json.loads((ROOT / "docs" / "bsr.json").read_text()))
+    manual = (ROOT / "docs" / "performance.md").read_text(encoding="utf-8").replace("\N{MULTIPLICATION SIGN}", "x")
+    assert len(curves) == len(perf_bsr.BLOCKS)
+    for block, curve in curves.items():
+        assert f"| {block} | {plot_bsr.break_even(curve):.0f}%" in manual
 
 
 def test_a_wrong_result_is_not_timed(bench):

@@ -54,7 +54,7 @@ def test_the_tiles_of_a_large_product(block, launches, replan):
     """A card of one processor shrinks no tile, and its cache makes groups of two strips, with one strip left over."""
     card = device.hardware(torch.device(DEVICE))
     sparse = blocks((2 * block[0], 512), block, torch.float16)
-    shape = block_tiles.Shape(torch.float16, block, 2, 1, 2**20, True, True)
+    shape = block_tiles.Shape(torch.float16, block, 2, 2**20, True, True)
     width = block_tiles.choose_tile(shape, card).width
     small = device.Hardware(1, 2 * 512 * width * 2 * block_product.CACHE_SHARE, 0, shared_bytes=card.shared_bytes)
     replan.setattr(block_product, "hardware", lambda _: small)
@@ -67,7 +67,7 @@ def test_the_tiles_of_a_large_product(block, launches, replan):
 @pytest.mark.parametrize("dtype", ALL_FLOAT_DTYPES, ids=str)
 def test_tiles_fit_the_shared_memory_of_any_card(shared_bytes, dtype):
     for side in (1, 16, 64, 128, 512):
-        shape = block_tiles.Shape(dtype, (side, side), 1000, 10**5, 4096, dtype != torch.float64, True)
+        shape = block_tiles.Shape(dtype, (side, side), 1000, 4096, dtype != torch.float64, True)
         tile = block_tiles.choose_tile(shape, device.Hardware(100, 1 << 22, 0, shared_bytes=shared_bytes))
         assert tile.stages >= 2
         assert tile.stages * (tile.height + tile.width) * tile.depth * dtype.itemsize <= shared_bytes

@@ -1,6 +1,7 @@
 """One representative call of each operator, checked and timed through `use_gems()`."""
 
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -104,6 +105,7 @@ def _verdict(name: str, call: Callable[[Tensor], Tensor], table: Tensor) -> str:
 def run() -> bool:
     """Prints the table, and returns whether every operator ran on our kernels and matched native."""
     torch.manual_seed(0)
+    warnings.filterwarnings("ignore", ".* is in beta")
     shape = (24, 40) if INTERPRETED else (2048, 16384)
     where = "Triton's interpreter, which shows no speed" if INTERPRETED else torch.cuda.get_device_name()
     print(f"flag_gems on {where} (torch {torch.__version__}, Triton {triton.__version__})", flush=True)

@@ -77,8 +77,9 @@ def _plan_by_row(product: Product, pattern: Pattern, order: torch.dtype | None, 
     card = hardware(out.device)
     tf32 = tf32 and card.has_ptx
     in_vectors = min(runs[1][1], runs[3][1]) * dtype.itemsize == VECTOR_BYTES
-    totals = batch_count * pattern.rows, batch_count * pattern.stored
-    shape = Shape(dtype, (block[0], block[1]), *totals, width, tf32 or dtype.itemsize == 2, in_vectors)
+    shape = Shape(
+        dtype, (block[0], block[1]), batch_count * pattern.rows, width, tf32 or dtype.itemsize == 2, in_vectors
+    )
     tile = choose_tile(shape, card)
     strip_bytes = dense.shape[-2] * tile.width * dtype.itemsize
     group = max(1, min(card.cache_bytes // CACHE_SHARE // (strip_bytes or 1), ceil_div(width, tile.width)))

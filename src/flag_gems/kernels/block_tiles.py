@@ -18,7 +18,6 @@ class Shape(NamedTuple):
     dtype: torch.dtype
     block: tuple[int, int]
     block_rows: int  # over all batches
-    stored: int  # blocks, likewise
     width: int  # dense columns
     on_matrix_unit: bool
     in_vectors: bool  # whether both factors can be read 16 bytes at a time
@@ -37,11 +36,11 @@ class Tile(NamedTuple):
 
 
 # For each height, the tile of a large 16-bit product. A lower tile does less work on each dense value that it reads,
-# so it waits for the L2 cache, and gains from sharing its processor with others.
+# so it waits for the L2 cache, and gains from shallow steps that let it share its processor with others.
 FULL_TILES = {
-    16: Tile(height=16, width=128, depth=64, swapped=True, warps=4, stages=3),
-    32: Tile(height=32, width=128, depth=64, swapped=True, warps=4, stages=3),
-    64: Tile(height=64, width=128, depth=64, swapped=False, warps=4, stages=3),
+    16: Tile(height=16, width=256, depth=16, swapped=False, warps=2, stages=3),
+    32: Tile(height=32, width=256, depth=32, swapped=True, warps=4, stages=3),
+    64: Tile(height=64, width=256, depth=32, swapped=False, warps=4, stages=3),
     128: Tile(height=128, width=256, depth=64, swapped=False, warps=8, stages=4),
 }
 
