@@ -61,7 +61,9 @@ def test_either_half_may_be_native(mode, ours, padding_idx):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("ours", [(True, True), (True, False), (False, True)], ids=str)
 @pytest.mark.parametrize(
-    ("width", "dtype", "padding_idx"), [(3, torch.float32, None), (300, torch.float16, 2)], ids=str
+    ("width", "dtype", "padding_idx"),
+    [(3, torch.float32, None), (300, torch.float16, 2), (1001, torch.float32, None)],
+    ids=str,
 )
 def test_per_sample_weights(ours, width, dtype, padding_idx):
     arguments = (

@@ -9,7 +9,8 @@ from ..runtime.layout import Layout, ceil_div, ceil_pow2
 from .access import assert_in_bounds, vector_of, vectors
 from .atomics import widen
 
-BLOCK, MOST_LANES = 512, 32
+BLOCK, LANES = 512, 32
+MOST_STEPS = 8  # wider rows get more lanes, or else a few of them would leave the card idle
 
 
 def plan_row_dots(
@@ -21,7 +22,7 @@ def plan_row_dots(
     """
     vector = vector_of(alignment, first, second)
     vectors_a_row = first.shape[1] // vector
-    lanes = min(ceil_pow2(vectors_a_row), MOST_LANES)
+    lanes = min(ceil_pow2(vectors_a_row), max(LANES, ceil_pow2(vectors_a_row) // MOST_STEPS), BLOCK)
     scalars = (length, vectors_a_row, skipped, *[(layout.shape[0], *layout.strides) for layout in (first, second)])
     operands, reach = (*[first.dtype] * 3, index, index), max(first.span, second.span, length)
     call = Call(row_dots_kernel, ceil_div(length * lanes, BLOCK), operands, scalars, (BLOCK, lanes, vector), reach)
