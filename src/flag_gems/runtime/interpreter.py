@@ -4,6 +4,7 @@ The repairs hold only while one of our kernels runs, so other Triton code sees n
 """
 
 import dataclasses
+import functools
 import threading
 from contextlib import ExitStack
 from typing import Any
@@ -19,7 +20,7 @@ from .launch import Call
 
 # The interpreter keeps the running program's id in a global.
 _one_at_a_time = threading.RLock()
-_patch_tensor_methods = interpreter._patch_lang_tensor
+_patch_language, _patch_tensor_methods = interpreter._patch_lang, interpreter._patch_lang_tensor
 
 
 class OutOfBoundsError(IndexError, RuntimeError):
@@ -64,8 +65,17 @@ def _repairs() -> ExitStack:
     methods: Any = {"binary_op": _binary, "cast_impl": _cast, "create_atomic_rmw": _atomic, "create_assert": _assert}
     methods |= {"create_dot": _dot, "create_maximumf": _maximum, "create_minimumf": _minimum}
     stack.enter_context(mock.patch.multiple(interpreter_builder, options=options, **methods))
-    stack.enter_context(mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor_with_index))
+    patchers: Any = {"_patch_lang": functools.partial(_patch_once, {}), "_patch_lang_tensor": _patch_tensor_with_index}
+    stack.enter_context(mock.patch.multiple(interpreter, **patchers))
     return stack
+
+
+def _patch_once(scopes: dict[frozenset[Any], Any], function: Any) -> Any:
+    """The interpreter patches the language anew whenever a kernel calls a function, which takes half of its time."""
+    languages = frozenset([value for value in function.__globals__.values() if value is tl or value is tl.core])
+    if languages not in scopes:
+        scopes[languages] = _patch_language(function)
+    return scopes[languages]
 
 
 def _patch_tensor_with_index(tensor: Any, scope: Any) -> None:
