@@ -1,9 +1,14 @@
-"""Upstream's benchmark flags."""
+"""Upstream's benchmark flags, and a marker for each operator. With no GPU, small cases are checked but not timed."""
+
+import os
 
 import pytest
 import torch
 
-import flag_gems
+if not torch.cuda.device_count():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+from flag_gems.registry import NAMES
 
 from .harness import Benchmark, Settings, read_shapes
 from .records import Record
@@ -24,10 +29,13 @@ def pytest_addoption(parser):
     add("--output", help="by default benchmark_result.log or benchmark_result.json")
 
 
+def pytest_configure(config):
+    for marker in {name.strip("_") for name in NAMES}:
+        config.addinivalue_line("markers", f"{marker}: benchmarks of {marker}, in place or not")
+
+
 @pytest.fixture(scope="session")
 def bench(request):
-    if flag_gems.device != "cuda":
-        pytest.skip("benchmarks need a GPU")
     option = request.config.getoption
     settings = Settings(
         level=option("--level"),
@@ -40,6 +48,14 @@ def bench(request):
     record = Record(option("--record"), option("--output"))
     yield Benchmark(settings, record)
     record.save()
+
+
+@pytest.fixture
+def deterministic_mode(monkeypatch):
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", False)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
 
 
 @pytest.fixture(autouse=True)

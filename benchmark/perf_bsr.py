@@ -1,11 +1,12 @@
 """Block-sparse products against native BSR and against the dense product with the zeros left in."""
 
+import pytest
 import torch
 from torch.nn import functional
 
 import flag_gems
 
-from .harness import Case, randn
+from .cases import Case, randn
 
 SIDE = 4096
 BLOCKS = (16, 32, 64, 128)
@@ -32,12 +33,19 @@ def product(dtype, function, dense_shape, m, k, n, height, width, percent_empty,
     )
 
 
+# All of these products run one kernel.
+@pytest.mark.mm
+@pytest.mark.addmm
+@pytest.mark.bmm
+@pytest.mark.baddbmm
+@pytest.mark.matmul
 def test_bsr_by_block_size_and_sparsity(bench):
     def case(dtype, m, k, n, block, percent_empty):
-        return product(dtype, torch.matmul, (k, n), m, k, n, block, block, percent_empty, native_runs=True)
+        native_runs = flag_gems.device == "cuda" or dtype == torch.float32
+        return product(dtype, torch.matmul, (k, n), m, k, n, block, block, percent_empty, native_runs)
 
     specs = [(SIDE, SIDE, SIDE, block, percent) for block in BLOCKS for percent in PERCENT_EMPTY]
-    bench.run("bsr", case, {torch.bfloat16: specs}, title="bsr @ dense")
+    bench.run("bsr", case, {torch.bfloat16: specs}, small=[(32, 64, 8, 16, 25)], title="bsr @ dense")
 
 
 LAYERS = [  # outputs, inputs, tokens, block height, block width, percent empty
@@ -47,17 +55,22 @@ LAYERS = [  # outputs, inputs, tokens, block height, block width, percent empty
     (8192, 8192, 8192, 128, 128, 50),
     (14_336, SIDE, 64, 64, 64, 80),
 ]
+SMALL_LAYERS = [(32, 64, 8, 16, 32, 25)]
 
 
+@pytest.mark.linear
 def test_linear(bench):
     def case(dtype, m, k, n, *blocks):
         return product(dtype, lambda weight, x: functional.linear(x, weight), (n, k), m, k, n, *blocks)
 
-    bench.run("linear", case, {torch.bfloat16: LAYERS}, title="bsr linear, against dense")
+    bench.run("linear", case, {torch.bfloat16: LAYERS}, small=SMALL_LAYERS, title="bsr linear, against dense")
 
 
+@pytest.mark.linear
 def test_the_input_gradient_of_linear(bench):
     def case(dtype, m, k, n, *blocks):
         return product(dtype, lambda weight, grad: grad @ weight, (n, m), m, k, n, *blocks)
 
-    bench.run("linear", case, {torch.bfloat16: LAYERS}, title="bsr linear's input gradient, against dense")
+    bench.run(
+        "linear", case, {torch.bfloat16: LAYERS}, small=SMALL_LAYERS, title="bsr linear's input gradient, against dense"
+    )

@@ -1,15 +1,18 @@
 """An embedding's gradient, from one distinct index to all distinct: the range that MXNet PR 16355 discusses."""
 
+import pytest
 import torch
 
 import flag_gems
 
-from .harness import Case, randn
+from .cases import Case, randn
 
 # Rows, width, indices, and how many of them differ.
 SWEEP = [(30_522, 1024, 16_384, distinct) for distinct in (1, 4, 32, 256, 2048, 16_384)]
 
 
+@pytest.mark.embedding_backward
+@pytest.mark.embedding_dense_backward
 def test_embedding_backward(bench):
     def case(dtype, rows, width, count, distinct=None):
         distinct = distinct or min(rows, count)
@@ -19,4 +22,4 @@ def test_embedding_backward(bench):
         args = grad, index, rows, -1, False
         return Case(torch.ops.aten.embedding_dense_backward, args, moved_bytes=moved, note=f"{distinct} distinct")
 
-    bench.run("embedding_dense_backward", case, dict.fromkeys((torch.float16, torch.float32), SWEEP))
+    bench.run("embedding_dense_backward", case, SWEEP, small=[(6, 4, 9, 3)])

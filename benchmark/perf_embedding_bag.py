@@ -4,10 +4,11 @@ import pytest
 import torch
 from torch.nn import functional
 
-from .harness import Case, randn, zipf
+from .cases import Case, randn, zipf
 
 # Rows, width, bags, mean length of a bag, and whether lengths are unequal.
 SHAPES = [(10**6, 128, 16_384, 40), (10**6, 128, 16_384, 40, True), (10**6, 64, 262_144, 1), (1000, 64, 128, 10)]
+SMALL = [(6, 4, 3, 2, True)]
 
 
 def forward(dtype, mode, rows, width, bags, length, unequal=False):
@@ -21,14 +22,17 @@ def forward(dtype, mode, rows, width, bags, length, unequal=False):
     )
 
 
+@pytest.mark.embedding_bag
+@pytest.mark.embedding_bag_forward_only
 @pytest.mark.parametrize("mode", ["sum", "max"])
 def test_embedding_bag(bench, mode):
     def case(dtype, *shape):
         return forward(dtype, mode, *shape)
 
-    bench.run("embedding_bag", case, {torch.float32: SHAPES}, title=f"embedding_bag {mode}")
+    bench.run("embedding_bag", case, SHAPES, small=SMALL, title=f"embedding_bag {mode}")
 
 
+@pytest.mark.embedding_bag_dense_backward
 @pytest.mark.parametrize("mode", ["mean", "max"])
 def test_embedding_bag_backward(bench, mode):
     def case(dtype, rows, width, bags, *lengths):
@@ -38,9 +42,10 @@ def test_embedding_bag_backward(bench, mode):
         arguments = randn(bags, width, dtype=dtype), index, *saved, rows, False, number, None
         return Case(torch.ops.aten._embedding_bag_dense_backward, arguments)
 
-    bench.run("embedding_bag", case, {torch.float32: SHAPES[::3]}, title=f"embedding_bag {mode} backward")
+    bench.run("embedding_bag", case, SHAPES[::3], small=SMALL, title=f"embedding_bag {mode} backward")
 
 
+@pytest.mark.embedding_bag_per_sample_weights_backward
 def test_per_sample_weights_backward(bench):
     def case(dtype, rows, width, bags, *lengths):
         weight, index, offsets = forward(dtype, "sum", rows, width, bags, *lengths).args
@@ -48,4 +53,5 @@ def test_per_sample_weights_backward(bench):
         arguments = randn(bags, width, dtype=dtype), weight, index, offsets, bag_of, 0
         return Case(torch.ops.aten._embedding_bag_per_sample_weights_backward, arguments)
 
-    bench.run("embedding_bag", case, {torch.float32: SHAPES[::3]}, title="embedding_bag per-sample weights backward")
+    specs = dict.fromkeys((torch.float16, torch.float32), SHAPES[::3])
+    bench.run("embedding_bag", case, specs, small=SMALL, title="embedding_bag per-sample weights backward")

@@ -1,10 +1,11 @@
 """gather, and the comparison of FlagGems PR 363 for its backward."""
 
+import pytest
 import torch
 
 import flag_gems
 
-from .harness import Case, randint, randn
+from .cases import Case, randint, randn
 
 # The 21 rows of the PR's table: input shape, dim, index shape.
 PR_363 = {
@@ -36,10 +37,12 @@ PR_363 = {
         ((1024, 4096), 0, (336, 3222)),
     ],
 }
-FORWARD = {
-    torch.float32: [((4096, 4096), 1, (4096, 4096))],
-    torch.bfloat16: [((1024, 65536), 0, (449, 60242)), ((8192, 128256), 1, (8192, 1))],
-}
+FORWARD = [
+    ((4096, 4096), 1, (4096, 4096)),
+    ((1024, 65536), 0, (449, 60242)),
+    ((8192, 128256), 1, (8192, 1)),
+]
+SMALL = [((6, 5), 0, (4, 3))]
 
 
 def drawn_as_in_the_pr(shape):
@@ -51,23 +54,28 @@ def starts_of_permutations(bound, shape, dim):
     return torch.rand(full, device=flag_gems.device).argsort(dim).narrow(dim, 0, shape[dim]).contiguous()
 
 
+@pytest.mark.gather
 def test_gather(bench):
     def case(dtype, shape, dim, index_shape):
         inp, index = randn(*shape, dtype=dtype), randint(shape[dim], *index_shape)
         out_bytes = index.numel() * dtype.itemsize
         return Case(torch.gather, (inp, dim, index), moved_bytes=index.nbytes + out_bytes + min(out_bytes, inp.nbytes))
 
-    bench.run("gather", case, FORWARD, drawn_as_in_the_pr)
+    bench.run("gather", case, FORWARD, small=SMALL, from_shape=drawn_as_in_the_pr)
 
 
+@pytest.mark.gather_backward
 def test_gather_backward_as_in_pr_363(bench):
     def case(dtype, shape, dim, index_shape):
-        args = randn(*shape, dtype=dtype), dim, starts_of_permutations(shape[dim], index_shape, dim)
-        return Case(torch.gather, args, out_grad=randn(*index_shape, dtype=dtype))
+        inp, grad = randn(*shape, dtype=dtype), randn(*index_shape, dtype=dtype)
+        index = starts_of_permutations(shape[dim], index_shape, dim)
+        return Case(torch.gather, (inp, dim, index), grad, moved_bytes=grad.nbytes + index.nbytes + inp.nbytes)
 
-    bench.run("gather_backward", case, PR_363, drawn_as_in_the_pr, title="gather_backward backward")
+    title = "gather_backward backward"
+    bench.run("gather_backward", case, PR_363, small=SMALL, from_shape=drawn_as_in_the_pr, title=title)
 
 
+@pytest.mark.gather_backward
 def test_gather_backward_alone(bench):
     def case(dtype, shape, dim, index_shape):
         grad, inp = randn(*index_shape, dtype=dtype), randn(*shape, dtype=dtype)
@@ -75,4 +83,4 @@ def test_gather_backward_alone(bench):
         moved = grad.nbytes + index.nbytes + inp.nbytes
         return Case(torch.ops.aten.gather_backward, (grad, inp, dim, index, False), moved_bytes=moved)
 
-    bench.run("gather_backward", case, PR_363, drawn_as_in_the_pr)
+    bench.run("gather_backward", case, PR_363, small=SMALL, from_shape=drawn_as_in_the_pr)

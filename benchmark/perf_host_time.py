@@ -2,7 +2,7 @@
 
 import torch
 
-from .harness import Case, randint, randn
+from .cases import Case, randint, randn
 
 aten = torch.ops.aten
 
@@ -31,4 +31,5 @@ def test_host_time(bench):
             note=name,
         )
 
-    bench.run("small calls", case, {torch.float32: [(name,) for name in CALLS]}, mode="operator")
+    specs = [(name,) for name in CALLS]
+    bench.run("small calls", case, {torch.float32: specs}, small=specs, mode="operator")

@@ -1,11 +1,14 @@
 """The comparison of PyTorch PR 20557: the backward of x[i], against native's and against gather's as the rival."""
 
+import pytest
 import torch
 
-from .harness import Case, randint, randn
+from .cases import Case, randint, randn
+from .harness import marked
 
 # N rows of width D, and K indices.
 PR_20557 = [(16, 256, 1), (16, 1024, 4096), (16, 4096, 4096), (512, 4096, 4096)]
+SMALL = [(6, 4, 9)]
 
 
 def backward_of_indexing(grad, index, rows):
@@ -13,6 +16,7 @@ def backward_of_indexing(grad, index, rows):
     return torch.ops.aten._index_put_impl_(grad.new_zeros(rows, grad.shape[1]), [index], grad, True, True)
 
 
+@pytest.mark.index_put_impl
 def test_index_backward(bench):
     def case(dtype, rows, width, count):
         inp, grad, index = randn(rows, width, dtype=dtype), randn(count, width, dtype=dtype), randint(rows, count)
@@ -20,18 +24,22 @@ def test_index_backward(bench):
         moved = grad.nbytes + index.nbytes + inp.nbytes
         return Case(backward_of_indexing, (grad, index, rows), moved_bytes=moved, rival=rival)
 
-    bench.run("index_backward", case, {torch.float32: PR_20557})
+    bench.run("index_backward", case, PR_20557, small=SMALL)
 
 
-def test_reading_rows(bench):
+READS = {
+    "index": torch.Tensor.__getitem__,
+    "index_select": lambda inp, index: inp.index_select(0, index),
+    "embedding": torch.embedding,
+}
+
+
+@pytest.mark.parametrize("name", marked(READS))
+def test_reading_rows(bench, name):
     def case(dtype, rows, width, count):
         inp, index = randn(rows, width, dtype=dtype), randint(rows, count)
         moved = index.nbytes + (count + len(index.unique())) * width * dtype.itemsize
-        return Case(torch.Tensor.__getitem__, (inp, index), moved_bytes=moved)
+        return Case(READS[name], (inp, index), moved_bytes=moved)
 
-    shapes = {
-        torch.float16: [(10**6, 50, 2 * 10**6)],
-        torch.float32: [(169_343, 128, 2_315_598), (10**6, 3, 4 * 10**6)],
-        torch.bfloat16: [(128_256, 4096, 32_768)],
-    }
-    bench.run("index", case, shapes)
+    shapes = [(169_343, 128, 2_315_598), (10**6, 50, 2 * 10**6), (10**6, 3, 4 * 10**6), (128_256, 4096, 32_768)]
+    bench.run(name, case, shapes, small=SMALL)

@@ -1,15 +1,15 @@
 """index_add_: the reproducer of PyTorch PR 159430, and the same at a tenth of the indices."""
 
+import pytest
 import torch
 
-from .harness import Case, randint, randn
+from .cases import Case, randint, randn
 
-# Rows, width, indices.
-REPRODUCER = (1_632_960, 128, 5_079_670)
-SHAPES = {
-    torch.float32: [REPRODUCER, (1_632_960, 128, 507_967), (1024, 1, 4_000_000)],
-    torch.bfloat16: [REPRODUCER, (16_384, 4096, 4096)],
-}
+pytestmark = pytest.mark.index_add
+
+# Rows, width, indices. The first is the reproducer.
+SHAPES = [(1_632_960, 128, 5_079_670), (1_632_960, 128, 507_967), (1024, 1, 4_000_000), (16_384, 4096, 4096)]
+SMALL = [(6, 4, 9)]
 
 
 def case(dtype, rows, width, count):
@@ -19,13 +19,9 @@ def case(dtype, rows, width, count):
 
 
 def test_index_add_(bench):
-    bench.run("index_add_", case, SHAPES)
+    bench.run("index_add_", case, SHAPES, small=SMALL)
 
 
-def test_index_add_in_deterministic_mode(bench, monkeypatch):
-    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", False)
-    torch.use_deterministic_algorithms(True)
-    try:
-        bench.run("index_add_", case, SHAPES, title="index_add_ deterministic")
-    finally:
-        torch.use_deterministic_algorithms(False)
+@pytest.mark.usefixtures("deterministic_mode")
+def test_index_add_in_deterministic_mode(bench):
+    bench.run("index_add_", case, SHAPES, small=SMALL, title="index_add_ deterministic")

@@ -1,14 +1,16 @@
-"""index_reduce, index_copy, index_fill, take and put, on a small and a large shape each."""
+"""index_put, index_reduce, index_copy, index_fill, take and put, on a small and a large shape each."""
 
 import pytest
 import torch
 
-from .harness import Case, randint, randn
+from .cases import Case, randint, randn
+from .harness import marked
 
 SHAPES = [(256, 64, 128), (200_000, 128, 100_000)]  # rows, width, indices
 
 # Each takes a table, distinct row numbers, flat positions that may repeat, and a source row for each row number.
 CALLS = {
+    "index_put_": lambda x, rows, flat, src: x.index_put_((rows,), src),
     "index_reduce_": lambda x, rows, flat, src: x.index_reduce_(0, rows, src, "amax", include_self=False),
     "index_copy_": lambda x, rows, flat, src: x.index_copy_(0, rows, src),
     "index_fill_": lambda x, rows, flat, src: x.index_fill_(0, rows, 1.0),
@@ -20,11 +22,11 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", marked(CALLS))
 def test_small_and_large(bench, name):
     def case(dtype, rows, width, count):
         table, src = randn(rows, width, dtype=dtype), randn(count, width, dtype=dtype)
         distinct = torch.randperm(rows, device=table.device)[:count]
         return Case(CALLS[name], (table, distinct, randint(table.numel(), count, width), src))
 
-    bench.run(name, case, {torch.float32: SHAPES})
+    bench.run(name, case, SHAPES, small=[(6, 4, 3)])

@@ -3,39 +3,52 @@
 import pytest
 import torch
 
-from .harness import Case, randint, randn, zipf
-from .perf_gather import drawn_as_in_the_pr, starts_of_permutations
+from .cases import Case, randint, randn, zipf
+from .perf_gather import SMALL, drawn_as_in_the_pr, starts_of_permutations
 
 SHAPES = [((4096, 4096), 1, (4096, 2048)), ((1024, 65536), 0, (449, 60242)), ((1024, 1024), 1, (778, 430))]
-SPECS = dict.fromkeys((torch.float32, torch.bfloat16), SHAPES)
 
 
+def elements_case(function, dtype, shape, dim, index, passes, note=""):
+    """`passes` is 1 where the destinations are written, and 2 where they are also read."""
+    inp, src = randn(*shape, dtype=dtype), randn(*index.shape, dtype=dtype)
+    touched = int(torch.zeros_like(inp, dtype=torch.bool).scatter_(dim, index, True).sum())
+    moved = index.nbytes + src.nbytes + passes * touched * dtype.itemsize
+    return Case(function, (inp, dim, index, src), moved_bytes=moved, note=note)
+
+
+@pytest.mark.scatter
 def test_scatter_(bench):
     def case(dtype, shape, dim, index_shape):
         index = starts_of_permutations(shape[dim], index_shape, dim)
-        return Case(torch.Tensor.scatter_, (randn(*shape, dtype=dtype), dim, index, randn(*index_shape, dtype=dtype)))
+        return elements_case(torch.Tensor.scatter_, dtype, shape, dim, index, passes=1)
 
-    bench.run("scatter_", case, SPECS, drawn_as_in_the_pr)
+    bench.run("scatter_", case, SHAPES, small=SMALL, from_shape=drawn_as_in_the_pr)
 
 
 def scatter_add_case(dtype, shape, dim, index_shape, bound=None):
-    args = randn(*shape, dtype=dtype), dim, randint(bound or shape[dim], *index_shape), randn(*index_shape, dtype=dtype)
-    return Case(torch.Tensor.scatter_add_, args, note=f"indices below {bound}" if bound else "")
+    index, note = randint(bound or shape[dim], *index_shape), f"indices below {bound}" if bound else ""
+    return elements_case(torch.Tensor.scatter_add_, dtype, shape, dim, index, passes=2, note=note)
 
 
+@pytest.mark.scatter_add
 def test_scatter_add_(bench):
-    bench.run("scatter_add_", scatter_add_case, SPECS, drawn_as_in_the_pr)
+    bench.run("scatter_add_", scatter_add_case, SHAPES, small=SMALL, from_shape=drawn_as_in_the_pr)
 
 
+@pytest.mark.scatter_add
 def test_scatter_add_with_clustered_indices(bench):
     """The reproducer of PyTorch issue 74487."""
-    specs = [((100, 10**6), 1, (100, 300_000), bound) for bound in (10**6, 10**5, 10**4, 1000, 100, 10, 1)]
-    bench.run("scatter_add_ clustered", scatter_add_case, {torch.float16: specs}, drawn_as_in_the_pr)
+    specs = {
+        torch.float16: [((100, 10**6), 1, (100, 300_000), bound) for bound in (10**6, 10**5, 10**4, 1000, 100, 10, 1)]
+    }
+    bench.run("scatter_add_ clustered", scatter_add_case, specs, small=SMALL, from_shape=drawn_as_in_the_pr)
 
 
 GRAPH = 169_343, 2_315_598  # the nodes and edges of ogbn-arxiv, made undirected
 
 
+@pytest.mark.scatter_reduce
 @pytest.mark.parametrize("reduce", ["sum", "mean", "amax"])
 def test_message_passing(bench, reduce):
     """One index for each row, expanded over the features, as PyTorch Geometric passes it."""
@@ -50,4 +63,4 @@ def test_message_passing(bench, reduce):
         )
 
     specs = [(GRAPH[0], 128, GRAPH[1]), (GRAPH[0], 128, GRAPH[1], True), (GRAPH[0], 8, GRAPH[1]), (2708, 16, 10_556)]
-    bench.run("scatter_reduce_", case, {torch.float32: specs}, title=f"scatter_reduce_ {reduce}")
+    bench.run("scatter_reduce_", case, specs, small=[(6, 4, 9, True)], title=f"scatter_reduce_ {reduce}")

@@ -13,9 +13,11 @@ FORMAT_VERSION = 1
 
 
 def _commit():
+    """That of the package under test, which need not be the benchmarks' own."""
+    package = Path(flag_gems.__file__).parent
     command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     try:
-        return subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True).stdout.strip() or None
+        return subprocess.run(command, cwd=package, capture_output=True, text=True).stdout.strip() or None
     except FileNotFoundError:
         return None
 

@@ -1,4 +1,4 @@
-"""The three ways to time a call. Each takes a function that returns the call, and gives milliseconds."""
+"""Measurements on a GPU. Each of the three timers takes a function that returns the call, and gives milliseconds."""
 
 import statistics
 import time
@@ -6,6 +6,9 @@ import time
 import torch
 import triton
 
+import flag_gems
+
+AVAILABLE = flag_gems.device == "cuda"  # the interpreter's speed says nothing of a GPU's
 CALLS_IN_A_GRAPH = 10
 
 
@@ -42,6 +45,13 @@ def cudagraph(prepare, warmup_ms, measure_ms):
         for _ in range(CALLS_IN_A_GRAPH):
             call()
     return operator(lambda: graph.replay, warmup_ms, measure_ms) / CALLS_IN_A_GRAPH
+
+
+def peak_megabytes(call):
+    """The most memory that tensors hold during the call, those that it finds included."""
+    torch.cuda.reset_peak_memory_stats()
+    call()
+    return torch.cuda.max_memory_allocated() / 1e6
 
 
 def copy_gbps():

@@ -1,0 +1,40 @@
+"""The wall time of each operator's first call, in a new process with an empty kernel cache."""
+
+import multiprocessing
+import os
+import time
+
+import pytest
+import torch
+from tabulate import tabulate
+
+import flag_gems
+from flag_gems import demo
+from flag_gems.registry import NAMES
+
+from . import timers
+
+
+def seconds_of_first_call(name, cache, shape):
+    os.environ["TRITON_CACHE_DIR"] = cache
+    call, table = demo._calls(*shape)[name], torch.ones(shape, device=flag_gems.device)
+    expected = call(table.clone()).cpu()  # PyTorch's own start-up is not counted
+    start = time.perf_counter()
+    with flag_gems.use_gems(strict=True):
+        result = call(table).cpu()
+        seconds = time.perf_counter() - start
+    assert torch.equal(result, expected), f"wrong result for {name}"
+    return seconds
+
+
+def first_calls(names, caches, shape):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["flag_gems"])
+    with context.Pool(1, maxtasksperchild=1) as pool:
+        return [(name, pool.apply(seconds_of_first_call, (name, str(caches / name), shape))) for name in names]
+
+
+@pytest.mark.skipif(not timers.AVAILABLE, reason="the interpreter compiles nothing")
+def test_first_calls(tmp_path):
+    rows = first_calls(NAMES, tmp_path, (2048, 1024))
+    print("\n" + tabulate(rows, ["Operator", "First call (s)"], floatfmt=".2f"))

@@ -1,0 +1,94 @@
+"""Whole training steps and decoding at realistic sizes: wall time, and peak memory."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from . import models
+from .cases import Case, randint, relative_error
+from .perf_scatter import GRAPH
+
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}  # of all gradients together, or all tokens
+# Vocabulary, width, layers, batch, length.
+LANGUAGE_MODELS = {"gpt2": (50_257, 768, 12, 8, 512), "mixtral": (32_000, 1024, 8, 8, 512)}
+SMALL_LANGUAGE_MODEL = (50, 16, 1, 2, 4)
+
+
+@dataclass
+class ModelCase(Case):
+    """Its function takes no arguments, and returns the tensors to compare."""
+
+    args: tuple = ()
+    shows_memory: bool = True
+
+    def check(self, dtype):
+        def joined(tensors):
+            return torch.cat([tensor.flatten() for tensor in tensors])
+
+        torch.manual_seed(0)
+        expected = joined(self.function())
+        torch.manual_seed(0)
+        error = relative_error(joined(self.run_on_our_kernels()), expected)
+        assert error <= TOLERANCE[dtype], f"wrong result for {self.detail}"
+
+    @property
+    def detail(self):
+        return self.note
+
+
+def training(task, note):
+    def step():
+        task.step(rate=0.0)  # costs the same, and leaves both sides the same weights
+        return task.gradients()
+
+    return ModelCase(step, note=note)
+
+
+def run_graph_network(bench, kind, title):
+    pytest.importorskip("torch_geometric")
+
+    def case(dtype, nodes, edges, width):
+        return training(models.graph_network(kind, nodes, edges, width), f"{nodes} nodes, {edges} edges, width {width}")
+
+    bench.run(kind, case, {torch.float32: [(*GRAPH, 128)]}, small=[(8, 12, 4)], mode="operator", title=title)
+
+
+@pytest.mark.parametrize("kind", ["GCN", "GraphSAGE", "GAT"])
+def test_graph_network(bench, kind):
+    run_graph_network(bench, kind, f"{kind} training")
+
+
+@pytest.mark.usefixtures("deterministic_mode")
+@pytest.mark.parametrize("kind", ["GraphSAGE", "GAT"])
+def test_graph_network_in_deterministic_mode(bench, kind):
+    run_graph_network(bench, kind, f"{kind} training, deterministic")
+
+
+def test_recommender(bench):
+    def case(dtype, tables, rows, width, batch, length):
+        note = f"{tables} tables of {rows}x{width}, {batch} bags of {length}"
+        return training(models.recommender(tables, rows, width, batch, length), note)
+
+    specs = {torch.float32: [(26, 200_000, 128, 16_384, 20)]}
+    bench.run("DLRM", case, specs, small=[(2, 9, 4, 3, 2)], mode="operator", title="DLRM training")
+
+
+def decoding(task, vocabulary, batch, length, note):
+    model, prompt = task.model.eval(), randint(vocabulary, batch, length)
+    search = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": min(length, 32), "num_beams": 4}
+    return ModelCase(lambda: [model.generate(prompt, **search)], note=f"{note}, 4 beams")
+
+
+@pytest.mark.parametrize("work", ["training", "decoding"])
+@pytest.mark.parametrize("kind", LANGUAGE_MODELS)
+def test_language_model(bench, kind, work):
+    pytest.importorskip("transformers")
+
+    def case(dtype, vocabulary, width, layers, batch, length):
+        task = models.language_model(kind, vocabulary, width, layers, batch, length, dtype)
+        note = f"{layers} layers of width {width}, {batch}x{length} tokens"
+        return training(task, note) if work == "training" else decoding(task, vocabulary, batch, length, note)
+
+    specs = {torch.bfloat16: [LANGUAGE_MODELS[kind]]}
+    bench.run(kind, case, specs, small=[SMALL_LANGUAGE_MODEL], mode="operator", title=f"{kind} {work}")
