@@ -18,6 +18,7 @@ FLOAT_DTYPES = [torch.float16, torch.float32, torch.bfloat16]
 ALL_FLOAT_DTYPES = [*FLOAT_DTYPES, torch.float64]
 ALL_DTYPES = [*ALL_FLOAT_DTYPES, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 ROOT = Path(__file__).parents[1]
+UNMEASURED = {"COVERAGE_PROCESS_CONFIG": None}  # for `run_python`, where coverage would only cost time
 
 aten = torch.ops.aten
 
@@ -85,12 +86,12 @@ def assert_like_native(function, *arguments):
     return result
 
 
-def run_python(*arguments, script=None, check=True, **environment):
+def run_python(*arguments, script=None, check=True, cwd=ROOT, **environment):
     """Runs a fresh interpreter. A variable that is None is removed from its environment."""
     env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(ROOT)]), **environment}
     if script:
         arguments = ("-c", textwrap.dedent(script), *arguments)
     env = {name: value for name, value in env.items() if value is not None}
-    done = subprocess.run([sys.executable, *arguments], env=env, capture_output=True, text=True, timeout=900)
+    done = subprocess.run([sys.executable, *arguments], env=env, cwd=cwd, capture_output=True, text=True, timeout=900)
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done

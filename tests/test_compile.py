@@ -9,12 +9,24 @@ import torch
 import flag_gems
 from flag_gems.runtime import launch
 
-from .accuracy_utils import DEVICE, ROOT, assert_like_native, aten, data, gems_assert_equal, indices, run_python
+from .accuracy_utils import (
+    DEVICE,
+    ROOT,
+    UNMEASURED,
+    assert_like_native,
+    aten,
+    data,
+    gems_assert_equal,
+    indices,
+    run_python,
+)
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
 def test_every_kernel_compiles(target):
-    done = run_python("-m", "tests.compile_kernels", target, TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES="")
+    done = run_python(
+        "-m", "tests.compile_kernels", target, TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES="", **UNMEASURED
+    )
     found = json.loads(done.stdout.splitlines()[-1])
     nvidia_only = ["radix_sort.py", "key_scan.py"] if target == "gfx942" else []  # AMD takes torch.sort instead
     source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py") if path.name not in nvidia_only)

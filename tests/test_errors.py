@@ -53,10 +53,12 @@ BAD_CALLS = {
     "index_add shape": (lambda x, i, s: x.index_add_(0, i[:, 0], s[:, :4]), "must match self tensor shape"),
     "index_add dtype": (lambda x, i, s: x.index_add_(0, i[:, 0], s.double()), "same dtype"),
     "index_add src in target": (lambda x, i, s: x.index_add_(0, i[:, 0], x[1:]), "single memory location"),
+    "index_add index is target": (lambda x, i, s: i.index_add_(1, i[0], i.clone()), "single memory location"),
     "index_add expanded": (lambda x, i, s: x[:1].expand(4, 5).index_add_(0, i[:, 0], s), "more than one element"),
     "embedding rank": (lambda x, i, s: aten.embedding(x[0], i), "2-D"),
     "embedding dtype": (lambda x, i, s: aten.embedding(x, s), "int32/int64"),
     "embedding_backward shape": (lambda x, i, s: aten.embedding_dense_backward(s, i, 4, -1, False), "shape"),
+    "embedding_backward size": (lambda x, i, s: aten.embedding_dense_backward(s, i[:, 0], -1, -1, False), "negative"),
     "scatter_reduce name": (lambda x, i, s: x.scatter_reduce_(0, i, s, "add"), "sum, prod, mean, amax or amin"),
     "scatter_reduce size": (lambda x, i, s: x.scatter_reduce_(0, i, s[:2], "amax", include_self=False), "no larger"),
     "index_reduce name": (lambda x, i, s: x.index_reduce_(0, i[:, 0], s, "sum"), "prod, mean, amax or amin"),
@@ -70,6 +72,7 @@ BAD_CALLS = {
     "index_fill index rank": (lambda x, i, s: x.index_fill_(0, i, 1), "vector or a scalar"),
     "index_fill value rank": (lambda x, i, s: x.index_fill_(0, i[0], s), "no dimensions"),
     "index_fill complex": (lambda x, i, s: x.index_fill_(0, i[0], 1j), "complex"),
+    "index_fill empty dim": (lambda x, i, s: x[:0].index_fill_(0, i[0], 1), "size 0"),
     "index_fill overflow": (lambda x, i, s: x.index_fill_(0, i[0], 1e300), "overflow"),
     "index_fill index is target": (lambda x, i, s: i.index_fill_(1, i[0], 1), "single memory location"),
     "take index dtype": (lambda x, i, s: x.take(i.int()), "int64"),
@@ -83,6 +86,10 @@ BAD_CALLS = {
     "embedding_bag rank": (lambda x, i, s: aten._embedding_bag(x[0], i[0], i[0, :1] * 0), "a matrix and vectors"),
     "embedding_bag index dtype": (lambda x, i, s: aten._embedding_bag(x, s[0], i[0, :1] * 0), "int32/int64"),
     "embedding_bag integers": (lambda x, i, s: aten._embedding_bag(x.long(), i[0], i[0, :1] * 0), "floating-point"),
+    "embedding_bag weights": (
+        lambda x, i, s: aten._embedding_bag(x, i[0], i[0, :1] * 0, per_sample_weights=s[0].double()),
+        "per_sample_weights need",
+    ),
     "embedding_bag no offset": (
         lambda x, i, s: aten._embedding_bag(x, i[0], i[0, :0], include_last_offset=True),
         "at least one offset",
@@ -106,6 +113,22 @@ def test_raises_natives_exception_type_before_writing(case):
     assert ours.type is native.type
     assert any("flag_gems" in str(entry.path) for entry in ours.traceback), "PyTorch raised, not we"
     gems_assert_equal(torch.cat([t.flatten() for t in tensors]), torch.cat([t.flatten() for t in before]))
+
+
+# Only direct calls of aten can go wrong in these ways. Each takes a (3, 5) gradient and three indices below 3.
+MISMATCHED = {
+    "mode must be": lambda g, i: aten._embedding_bag(g, i, i[:1] * 0, False, 3),
+    "offset2bag needs": lambda g, i: aten._embedding_bag_dense_backward(g, i, i[:2], i, i, 4, False, 0, None),
+    "maximum_indices of": lambda g, i: aten._embedding_bag_dense_backward(g, i, i, i, i[:, None], 4, False, 2, None),
+    "must not be negative": lambda g, i: aten._embedding_bag_dense_backward(g, i, i, i, i, -1, False, 0, None),
+    "as wide as": lambda g, i: aten._embedding_bag_per_sample_weights_backward(g[:, :2], g, i, i, i, 0),
+}
+
+
+@pytest.mark.parametrize("message", MISMATCHED)
+def test_arguments_that_do_not_belong_together(message):
+    with flag_gems.use_gems(strict=True), pytest.raises(RuntimeError, match=message):
+        MISMATCHED[message](data((3, 5)), indices(3, (3,)))
 
 
 def test_resizing_out_does_not_destroy_an_input():

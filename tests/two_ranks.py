@@ -1,0 +1,60 @@
+"""Run by torchrun: data-parallel and sharded training under `use_gems()` against native training in one process."""
+
+import copy
+
+import torch
+from torch import distributed, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import flag_gems
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(12, 8), nn.Linear(8, 12)
+
+    def forward(self, tokens):
+        return -self.head(self.embedding(tokens)).log_softmax(-1).gather(2, tokens[..., None]).mean()
+
+
+def train(model, tokens):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5, foreach=False)
+    for _ in range(2):
+        optimizer.zero_grad()
+        model(tokens).backward()
+        optimizer.step()
+    return [p.full_tensor() if isinstance(p, DTensor) else p for p in model.parameters()]
+
+
+def main():
+    distributed.init_process_group("nccl" if flag_gems.device == "cuda" else "gloo")
+    rank, mesh = distributed.get_rank(), init_device_mesh(flag_gems.device, (2,))
+    torch.manual_seed(0)
+    model, tokens = Model().to(flag_gems.device), torch.randint(12, (4, 5)).to(flag_gems.device)
+    expected, own_tokens = train(copy.deepcopy(model), tokens), tokens.chunk(2)[rank]
+
+    def sharded(style):
+        return lambda model: parallelize_module(model, mesh, {"embedding": style})
+
+    ways = {
+        "DDP": (nn.parallel.DistributedDataParallel, own_tokens),
+        "FSDP2": (lambda model: fully_shard(model, mesh=mesh), own_tokens),
+        "rows": (sharded(RowwiseParallel(input_layouts=Replicate())), tokens),
+        "columns": (sharded(ColwiseParallel(output_layouts=Replicate())), tokens),
+    }
+    for name, (wrap, batch) in ways.items():
+        with flag_gems.use_gems(strict=True) as gems:
+            found = train(wrap(copy.deepcopy(model)), batch)
+        torch.testing.assert_close(found, expected)
+        assert {"embedding", "gather"} <= gems.report().keys()
+        assert gems.report().keys() & {"embedding_backward", "embedding_dense_backward"}
+        print(f"{name} matches on rank {rank}", flush=True)
+    distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
