@@ -1,0 +1,87 @@
+"""A comparison as a pull request's Performance section."""
+
+import re
+from collections.abc import Callable
+from statistics import geometric_mean
+
+from .comparison import Comparison, Pair, Section
+from .records import Record
+
+TIMERS = {"kernel": "device time", "operator": "wall time", "cudagraph": "graph replays"}
+
+
+def report(comparison: Comparison) -> str:
+    after, before = comparison.after, comparison.before
+    runs = f"After: {_run(after)}. Before: {_run(before)}." if before else f"Measured on {_run(after)}."
+    legend = "Times are in microseconds, and speedups are over native. The bandwidth limit is that of a large copy."
+    parts = ["### Performance", *[f"> **Warning:** {doubt}" for doubt in doubts(comparison)], f"{runs}\n{legend}"]
+    if comparison.compared:
+        parts.append(f"Slower by more than the noise: {comparison.regressions} of {len(comparison.compared)} cases.")
+    for section in comparison.sections:
+        table = section.table
+        timer = TIMERS.get(table.mode) or as_text(table.mode)
+        parts += [f"#### {as_text(table.operator)}, {as_text(table.dtype)}, {timer}", tabulate(section, bool(before))]
+    return "\n\n".join(parts) + "\n"
+
+
+def doubts(comparison: Comparison) -> list[str]:
+    """Reasons not to trust the comparison."""
+    after, before, found = comparison.after, comparison.before, []
+    if before is None:
+        return []
+    if before.card != after.card:
+        found.append(f"The records come from different cards: {as_text(before.card)} and {as_text(after.card)}.")
+    if before.versions != after.versions:
+        found.append("The records come from different versions of torch or Triton.")
+    if not comparison.compared:
+        found.append("The records have no case in common.")
+    elif comparison.dropped:
+        found.append(f"Cases that were measured before but not after: {comparison.dropped}.")
+    return found
+
+
+def tabulate(section: Section, has_before: bool = False) -> str:
+    """Leaves out each column that would be empty."""
+    pairs = section.pairs
+
+    def column(figure: Callable[[Pair], float | None], style: Callable[[float], str], mean: bool = False) -> list[str]:
+        figures = [figure(pair) for pair in pairs]
+        known = [value for value in figures if value is not None]
+        last = style(geometric_mean(known)) if mean and known else ""
+        return ["" if value is None else style(value) for value in figures] + [last]
+
+    columns = {
+        "Case": [as_text(pair.label) for pair in pairs] + ["Geometric mean"],
+        "Native": column(lambda pair: pair.after.native_ms, _microseconds),
+        "Before": column(lambda pair: pair.before.gems_ms if pair.before else None, _microseconds),
+        "After" if has_before else "Ours": column(lambda pair: pair.after.gems_ms, _microseconds),
+        "Speedup": column(lambda pair: pair.after.speedup, "{:.2f}".format, mean=True),
+        "Of bandwidth limit": column(lambda pair: pair.after.copy_share, "{:.0%}".format),
+        "Change in time": column(lambda pair: pair.time_ratio, lambda ratio: f"{ratio - 1:+.1%}", mean=True),
+        "Noise": column(lambda pair: pair.noise if pair.before else None, "{:.1%}".format),
+        "Rival": column(lambda pair: pair.after.rival_ms, _microseconds),
+        "TFLOPS": column(lambda pair: pair.after.tflops, "{:.0f}".format),
+        "Native peak MB": column(lambda pair: pair.after.native_mb, "{:.0f}".format),
+        "Our peak MB": column(lambda pair: pair.after.gems_mb, "{:.0f}".format),
+        "Verdict": ["**regression**" if pair.regressed else "" for pair in pairs] + [""],
+    }
+    shown = {heading: cells for heading, cells in columns.items() if any(cells)}
+    rule = ["---" if heading in ("Case", "Verdict") else "---:" for heading in shown]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (shown, rule, *zip(*shown.values(), strict=True)))
+
+
+def as_text(text: str) -> str:
+    """A code span, in which nothing is markup, a link or a mention. Even there, a bar would end a table's cell."""
+    text = " ".join(text.split()).replace("|", "\N{BROKEN BAR}")
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text or not text else f"`{text}`"
+
+
+def _run(record: Record) -> str:
+    versions = f"torch {as_text(record.versions['torch'])}, Triton {as_text(record.versions['triton'])}"
+    commit = record.commit and re.sub(r"^([0-9a-f]{10})[0-9a-f]+", r"\1", record.commit)
+    return f"{as_text(record.card)}, {versions}" + (f", commit {as_text(commit)}" if commit else "")
+
+
+def _microseconds(milliseconds: float) -> str:
+    return f"{1e3 * milliseconds:.{0 if milliseconds >= 0.1 else 1}f}"

@@ -1,0 +1,106 @@
+"""Reads the JSON records that docs/benchmarks.md describes."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+NEWEST_FORMAT = 1
+OPTIONAL_FIGURES = ("noise", "rival_ms", "copy_share", "tflops", "native_mb", "gems_mb")
+
+
+class RecordError(ValueError):
+    """The message names the file and what is wrong with it."""
+
+
+@dataclass(frozen=True)
+class Row:
+    detail: str
+    native_ms: float
+    gems_ms: float
+    noise: float | None = None
+    rival_ms: float | None = None
+    copy_share: float | None = None
+    tflops: float | None = None
+    native_mb: float | None = None
+    gems_mb: float | None = None
+
+    @property
+    def speedup(self) -> float:
+        return self.native_ms / self.gems_ms
+
+
+@dataclass(frozen=True)
+class Table:
+    operator: str
+    dtype: str
+    mode: str
+    rows: list[Row]
+
+
+@dataclass(frozen=True)
+class Record:
+    card: str
+    commit: str | None
+    versions: dict[str, str]
+    tables: list[Table]
+
+
+def read_record(path: Path) -> Record:
+    try:
+        content = path.read_bytes()
+        if not content.strip():
+            raise RecordError("it is empty, as it is when no benchmark was timed")
+        return _record(json.loads(content))
+    except OSError as error:
+        cause = error.strerror
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        cause = f"it is not JSON, as `--record json` writes it ({error})"
+    except RecordError as error:
+        cause = str(error)
+    raise RecordError(f"cannot read the record {path}: {cause}")
+
+
+def _record(found: Any) -> Record:
+    version = _field(found, "format_version", int, "it")
+    if not 1 <= version <= NEWEST_FORMAT:
+        raise RecordError(f"it has format {version}, and this release reads formats up to {NEWEST_FORMAT}")
+    tables = [_table(table, f"table {n}") for n, table in enumerate(_field(found, "tables", list, "it"), 1)]
+    if not tables:
+        raise RecordError("it has no tables")
+    versions = _field(found, "versions", dict, "it")
+    return Record(
+        card=_field(found, "card", str, "it"),
+        commit=None if found.get("commit") is None else _field(found, "commit", str, "it"),
+        versions={name: _field(versions, name, str, "`versions`") for name in ("torch", "triton")},
+        tables=tables,
+    )
+
+
+def _table(found: Any, where: str) -> Table:
+    operator, dtype, mode = (_field(found, key, str, where) for key in ("operator", "dtype", "mode"))
+    rows = [_row(row, f"row {n} of {where}") for n, row in enumerate(_field(found, "rows", list, where), 1)]
+    if not rows:
+        raise RecordError(f"{where} has no rows")
+    return Table(operator, dtype.removeprefix("torch."), mode, rows)
+
+
+def _row(found: Any, where: str) -> Row:
+    detail = _field(found, "detail", str, where)
+    keys = ["native_ms", "gems_ms", *[key for key in OPTIONAL_FIGURES if found.get(key) is not None]]
+    figures = {key: _field(found, key, float, where) for key in keys}
+    for key, figure in figures.items():
+        if not 0 <= figure < math.inf or (figure == 0 and key.endswith("_ms")):
+            raise RecordError(f"`{key}` in {where} is {figure}, which is no measurement")
+    return Row(detail, **figures)
+
+
+def _field(parent: Any, key: str, kind: type, where: str) -> Any:
+    if not isinstance(parent, dict) or key not in parent:
+        raise RecordError(f"{where} has no `{key}`")
+    value = parent[key]
+    if type(value) is not kind and (kind, type(value)) != (float, int):
+        wanted = {int: "a whole number", float: "a number", str: "text", list: "a list", dict: "an object"}[kind]
+        raise RecordError(f"`{key}` in {where} should be {wanted}, but is {value!r:.40}")
+    return value
