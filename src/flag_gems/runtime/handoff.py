@@ -14,6 +14,9 @@ class UnsupportedError(NotImplementedError):
 class DecomposeError(NotImplementedError):
     """PyTorch must split this composite call into its parts, which reach our kernels on their own."""
 
+    def __str__(self) -> str:
+        return "this kernel takes only plain tensors, through which no derivative is being recorded"
+
 
 def is_tracked(tensor: torch.Tensor) -> bool:
     """Whether a kernel that reads the tensor's memory would lose a derivative."""

@@ -1,0 +1,1 @@
+"""Turns one operator into a pull request for upstream FlagGems."""

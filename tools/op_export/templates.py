@@ -1,0 +1,109 @@
+"""The text of an exported test, benchmark and pull request, in upstream's conventions."""
+
+TEST = """\
+{imports}
+import pytest
+
+import flag_gems
+
+from .accuracy_utils import FLOAT_DTYPES, gems_assert_close, to_reference
+
+SHAPES = [(32, 8), (129, 5, 13), (1024, 256)]
+{inputs}
+
+
+def reference_of(argument):
+    if isinstance(argument, list):
+        return [reference_of(item) for item in argument]
+    if isinstance(argument, torch.Tensor):
+        return to_reference(argument.clone(), upcast=argument.is_floating_point())
+    return argument
+
+
+@pytest.mark.{marker}
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES)
+def test_accuracy_{marker}(shape, dtype):
+    torch.manual_seed(0)
+    for arguments in {input_fn}(shape, dtype, flag_gems.device):
+        ref_out = torch.ops.aten.{name}(*map(reference_of, arguments))
+        res_out = flag_gems.{name}(*arguments)
+        gems_assert_close(res_out{first}, ref_out{first}, dtype)
+"""
+
+BENCHMARK = """\
+{imports}
+import pytest
+
+from . import base
+{inputs}
+
+
+@pytest.mark.{marker}
+def test_{marker}():
+    base.GenericBenchmark(
+        op_name="{name}",
+        torch_op=torch.ops.aten.{name},
+        input_fn={input_fn},
+        dtypes=[torch.float16, torch.float32, torch.bfloat16],
+    ).run()
+"""
+
+PULL_REQUEST = """\
+### PR Category
+
+Operator
+
+### Type of Change
+
+New Feature
+
+### Description
+
+{description}
+
+### Issue
+
+{issue}
+
+### Progress
+
+- [ ] The change has been reviewed.
+- [{answers_issue}] The change answers an issue.
+- [x] The change is covered by a unit test.
+
+{performance}
+<!-- Add the lines below to the three registry files, then leave them out of the pull request's text. -->
+
+### Registry lines
+
+`src/flag_gems/ops/__init__.py`, among the imports:
+
+```python
+from flag_gems.ops.{name} import {name}
+```
+
+and in its `__all__`:
+
+```python
+    "{name}",
+```
+
+`src/flag_gems/__init__.py`, in `_FULL_CONFIG`:
+
+```python
+{rows}
+```
+
+`conf/operators.yaml`, under `ops`. Make `labels`, `kind` and `stages` agree with the entries around it:
+
+```yaml
+{entry}
+```
+"""
+
+NOT_MEASURED = """\
+### Performance
+
+Not measured yet. Run `pytest -s benchmark/test_{name}.py` on a GPU, and put its three tables and the card's name here.
+"""
