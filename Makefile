@@ -1,23 +1,57 @@
 # Each target uses $(PYTHON) if it has what the target needs, and otherwise sets up .venv.
 PYTHON ?= python3
 ARGS ?=
+export BASE ?= $(shell git rev-parse --verify --quiet origin/main >/dev/null 2>&1 && echo origin/main || echo main)
 with = python="$$($(PYTHON) tools/find_python.py $(1))" && PYTHONPATH="src$${PYTHONPATH:+:$$PYTHONPATH}" "$$python"
+PYTEST = -m pytest -n auto --maxprocesses 8
+NEED_OP = $${OP:?name an operator, as in OP=gather_backward}
 
-.PHONY: demo test lint bench sanitize
+.PHONY: demo test lint lint-workflows gate check-coverage wheel bench pr-report export figures sanitize
 
 demo:
 	@$(call with,run) -m flag_gems
 
 test:
-	@$(call with,test) -m pytest -n auto --maxprocesses 8 $(ARGS)
+	@$(call with,test) $(PYTEST) $(ARGS)
 
 lint:
 	@$(call with,dev) -m ruff check .
 	@$(call with,dev) -m ruff format --check .
 	@$(call with,dev) -m mypy
 
+lint-workflows:
+	actionlint
+
+# Kernels are hidden from any GPU, because only the interpreter shows which of their lines ran.
+gate:
+	@git merge-base "$$BASE" HEAD >/dev/null || { echo "Set BASE to the branch to compare with." >&2; exit 2; }
+	@export CUDA_VISIBLE_DEVICES= && $(call with,dev) $(PYTEST) --cov --cov-report= --cov-fail-under=0 $(ARGS)
+	@$(MAKE) --no-print-directory check-coverage
+
+# Judges the coverage of the latest run.
+check-coverage:
+	@$(call with,dev) tools/check_coverage.py --base "$$BASE"
+
+# Builds the wheel, then installs and runs it outside the checkout.
+wheel:
+	@python="$$($(PYTHON) tools/find_python.py run)" && away="$$(mktemp -d)" && trap 'rm -r "$$away"' EXIT && \
+	rm -rf build/lib dist/flag_gems-*.whl && "$$python" -m pip wheel --quiet --no-deps --wheel-dir dist . && \
+	"$$python" -m pip install --quiet --no-deps --target "$$away" dist/flag_gems-*.whl && \
+	cd "$$away" && "$$python" -m flag_gems
+
 bench:
 	@$(call with,test) -m pytest benchmark $(ARGS)
+
+pr-report:
+	@: "$(NEED_OP)" && $(call with,test) tools/measure_pr.py "$$OP" --base "$$BASE" $(ARGS)
+
+export:
+	@: "$(NEED_OP)" && $(call with,dev) tools/export_op.py "$$OP" --out "$${OUT:-build/export/$$OP}" $(ARGS)
+
+# Rewrites the manual's generated tables and its plot.
+figures:
+	@$(call with,dev) tools/pr_report.py docs/bsr.json --update docs/performance.md
+	@$(call with,dev) tools/pr_report.py docs/bsr.json --only "bsr @ dense" --plot docs/bsr.svg >/dev/null
 
 # Needs a GPU. Without PyTorch's caching allocator, the sanitizer knows where each tensor ends.
 TOOL ?= memcheck

@@ -11,8 +11,9 @@ ROOT = Path(__file__).resolve().parents[1]
 VENV_PYTHON = ROOT / ".venv" / "bin" / "python"
 
 RUN = ["torch", "triton", "numpy", "yaml", "tabulate"]
-TEST = [*RUN, "pytest", "pytest_cov", "xdist", "hypothesis"]
-MODULES = {"run": RUN, "test": TEST, "dev": [*TEST, "ruff", "mypy"]}
+TEST = [*RUN, "pytest", "xdist", "hypothesis"]  # tests that need more skip themselves
+OPTIONAL = ["expecttest", "transformers", "torch_geometric", "matplotlib"]
+MODULES = {"run": RUN, "test": TEST, "dev": [*TEST, *OPTIONAL, "pytest_cov", "diff_cover", "ruff", "mypy"]}
 
 
 def has(python: str | Path, modules: list[str]) -> bool:

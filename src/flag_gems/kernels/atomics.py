@@ -101,7 +101,9 @@ def update_by_swapping(
 
 
 @triton.jit
-def _swap_if(mask: tl.tensor, words: tl.tensor, seen: tl.tensor, wanted: tl.tensor) -> tl.tensor:  # pragma: no cover
+def _swap_if(
+    mask: tl.tensor, words: tl.tensor, seen: tl.tensor, wanted: tl.tensor
+) -> tl.tensor:  # pragma: no cover - PTX
     """atomic_cas with a mask, which spares the finished lanes' swaps: most of them, if indices repeat. NVIDIA only."""
     operands = [words.to(tl.int64), seen, wanted, mask.to(tl.int32)]
     if seen.dtype == tl.uint64:

@@ -55,7 +55,7 @@ def hardware(where: torch.device) -> Hardware:
 
 
 @functools.cache
-def _card(where: torch.device) -> Hardware:
+def _card(where: torch.device) -> Hardware:  # pragma: no cover - asks a GPU
     card: Any = torch.cuda.get_device_properties(where)
     is_nvidia = vendor_name == "nvidia"
     shared = card.shared_memory_per_block_optin if is_nvidia else card.shared_memory_per_block

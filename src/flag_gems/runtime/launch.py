@@ -56,6 +56,10 @@ def bind(call: Call, where: torch.device) -> Launch:
         from .interpreter import interpret
 
         return functools.partial(interpret, call)
+    return _bind_compiled(call, where)  # pragma: no cover - needs a GPU
+
+
+def _bind_compiled(call: Call, where: torch.device) -> Launch:  # pragma: no cover - needs a GPU's stream
     index, programs, tail = where.index, call.programs, call.scalars + call.constants
     compiled = _load(index, call.kernel, _stand_ins(call), call.warps, call.registers, call.stages)
     if call.scratchpad and compiled.metadata.shared + call.scratchpad + 16 > ORDINARY_SHARED_BYTES:
@@ -78,7 +82,7 @@ def allocator(layout: Layout) -> Callable[[], torch.Tensor]:
     shape, strides, dtype, where = layout
     # Inductor's way around the dispatcher, which is half the cost of an allocation.
     direct = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
-    if where.type == "cuda" and direct is not None:
+    if where.type == "cuda" and direct is not None:  # pragma: no cover - allocates on a GPU
         return _on_device(functools.partial(direct, tuple(shape), strides, dtype), where.index)
     return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=where)
 
@@ -88,7 +92,7 @@ def compile_call(call: Call) -> Any:
     return _compile(call.kernel, _stand_ins(call), call.warps, call.registers, call.stages)
 
 
-def _on_device(function: Callable[..., Any], index: int) -> Callable[..., Any]:
+def _on_device(function: Callable[..., Any], index: int) -> Callable[..., Any]:  # pragma: no cover - picks a GPU
     if GPU_COUNT == 1:
         return function
     current_device = torch._C._cuda_getDevice
@@ -143,7 +147,7 @@ def _compile(kernel: Any, stand_ins: tuple[Any, ...], warps: int, registers: int
 
 
 @functools.cache
-def _load(index: int, kernel: Any, stand_ins: tuple[Any, ...], *options: Any) -> Any:
+def _load(index: int, kernel: Any, stand_ins: tuple[Any, ...], *options: Any) -> Any:  # pragma: no cover - onto a GPU
     with torch.cuda.device(index):
         compiled = _compile(kernel, stand_ins, *options)
         if KNOWN_TRITON:
@@ -152,7 +156,7 @@ def _load(index: int, kernel: Any, stand_ins: tuple[Any, ...], *options: Any) ->
 
 
 @functools.cache
-def _load_with_all_shared_memory(compiled: Any, where: torch.device) -> Any:
+def _load_with_all_shared_memory(compiled: Any, where: torch.device) -> Any:  # pragma: no cover - onto a GPU
     second = copy.copy(compiled)
     second.module = None
     second.metadata = compiled.metadata._replace(shared=hardware(where).scratchpad_bytes)
@@ -161,7 +165,7 @@ def _load_with_all_shared_memory(compiled: Any, where: torch.device) -> Any:
     return second
 
 
-def _entry_point(compiled: Any, scratchpad: int) -> tuple[Launch, tuple[Any, ...]]:
+def _entry_point(compiled: Any, scratchpad: int) -> tuple[Launch, tuple[Any, ...]]:  # pragma: no cover - on a GPU
     """The cheapest known way into a kernel, and the arguments that it takes after the grid and the stream."""
     if not KNOWN_TRITON:
         return lambda x, y, z, stream, *arguments: compiled[x, y, z](*arguments, stream=stream), ()

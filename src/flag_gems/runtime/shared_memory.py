@@ -11,7 +11,7 @@ import triton.language as tl
 
 
 @triton.jit
-def scratchpad(size: tl.tensor) -> tl.tensor:  # pragma: no cover
+def scratchpad(size: tl.tensor) -> tl.tensor:  # pragma: no cover - PTX
     """The address of the `size` bytes that the launcher appended."""
     end = tl.inline_asm_elementwise(
         "{ .reg .b32 total; mov.u32 $0, global_smem; mov.u32 total, %dynamic_smem_size; add.u32 $0, $0, total; }",
@@ -25,7 +25,7 @@ def scratchpad(size: tl.tensor) -> tl.tensor:  # pragma: no cover
 
 
 @triton.jit
-def clear_four(pad: tl.tensor, slots: tl.tensor, mask: tl.tensor) -> None:  # pragma: no cover
+def clear_four(pad: tl.tensor, slots: tl.tensor, mask: tl.tensor) -> None:  # pragma: no cover - PTX
     """Zeroes four slots from each of `slots`, which are multiples of four."""
     tl.inline_asm_elementwise(
         "{ .reg .pred on; setp.ne.b32 on, $2, 0; @on st.shared.v4.b32 [$1], {0, 0, 0, 0}; }",
@@ -38,7 +38,7 @@ def clear_four(pad: tl.tensor, slots: tl.tensor, mask: tl.tensor) -> None:  # pr
 
 
 @triton.jit
-def add(pad: tl.tensor, slots: tl.tensor, addends: tl.tensor, mask: tl.tensor) -> None:  # pragma: no cover
+def add(pad: tl.tensor, slots: tl.tensor, addends: tl.tensor, mask: tl.tensor) -> None:  # pragma: no cover - PTX
     """pad[slots] += addends, atomically.
 
     Each add is a compare-and-swap loop, so lanes that collide take turns. When many of a warp's lanes share
@@ -79,7 +79,7 @@ def add(pad: tl.tensor, slots: tl.tensor, addends: tl.tensor, mask: tl.tensor) -
 
 
 @triton.jit
-def load(pad: tl.tensor, slots: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:  # pragma: no cover
+def load(pad: tl.tensor, slots: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:  # pragma: no cover - PTX
     """[n, VECTOR]: the 1, 4 or 8 slots from each of `slots`, which are multiples of VECTOR."""
     addresses = pad + 4 * slots.to(tl.int32)
     if VECTOR == 1:
@@ -95,7 +95,7 @@ def load(pad: tl.tensor, slots: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:  
 
 
 @triton.jit
-def _load_four(addresses: tl.tensor) -> tl.tuple:  # pragma: no cover
+def _load_four(addresses: tl.tensor) -> tl.tuple:  # pragma: no cover - PTX
     return tl.inline_asm_elementwise(
         "ld.shared.v4.f32 {$0, $1, $2, $3}, [$4];",
         "=f,=f,=f,=f,r",
@@ -107,29 +107,29 @@ def _load_four(addresses: tl.tensor) -> tl.tuple:  # pragma: no cover
 
 
 @triton.jit
-def load_int(pad: tl.tensor, slots: tl.tensor) -> tl.tensor:  # pragma: no cover
+def load_int(pad: tl.tensor, slots: tl.tensor) -> tl.tensor:  # pragma: no cover - PTX
     return tl.inline_asm_elementwise("ld.volatile.shared.b32 $0, [$1];", "=r,r", [pad + 4 * slots], tl.int32, False, 1)
 
 
 @triton.jit
-def store_int(pad: tl.tensor, slots: tl.tensor, values: tl.tensor) -> None:  # pragma: no cover
+def store_int(pad: tl.tensor, slots: tl.tensor, values: tl.tensor) -> None:  # pragma: no cover - PTX
     tl.inline_asm_elementwise("st.shared.b32 [$1], $2;", "=r,r,r", [pad + 4 * slots, values], tl.int32, False, 1)
 
 
 @triton.jit
-def increment(pad: tl.tensor, slots: tl.tensor) -> None:  # pragma: no cover
+def increment(pad: tl.tensor, slots: tl.tensor) -> None:  # pragma: no cover - PTX
     """pad[slots] += 1, atomically."""
     tl.inline_asm_elementwise("red.shared.add.u32 [$1], 1;", "=r,r", [pad + 4 * slots], tl.int32, False, 1)
 
 
 @triton.jit
-def thread_ids(THREADS: tl.constexpr) -> tl.tensor:  # pragma: no cover
+def thread_ids(THREADS: tl.constexpr) -> tl.tensor:  # pragma: no cover - PTX
     """Each thread's own number, however Triton lays out the tensor."""
     return tl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r,r", [tl.arange(0, THREADS)], tl.int32, False, 1)
 
 
 @triton.jit
-def take_turns(pad: tl.tensor, slots: tl.tensor, BITS: tl.constexpr) -> tl.tensor:  # pragma: no cover
+def take_turns(pad: tl.tensor, slots: tl.tensor, BITS: tl.constexpr) -> tl.tensor:  # pragma: no cover - PTX
     """Each thread reads and increments its slot, as if in the order of the threads.
 
     No two warps may share a slot, and within a warp the slots must differ in their low BITS bits alone.

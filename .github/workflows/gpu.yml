@@ -1,0 +1,49 @@
+# Runs a commit on our own machine, so only someone with write access can start it.
+name: GPU
+
+on:
+  workflow_dispatch:
+    inputs:
+      commit:
+        description: The full hash of a commit that you have read. A pull request's branch can move after review.
+        required: true
+      operator:
+        description: The operator for the perf report
+        required: true
+        default: gather_backward
+
+permissions:
+  contents: read
+
+jobs:
+  gpu:
+    runs-on: [self-hosted, linux, gpu]
+    environment: gpu
+    timeout-minutes: 90
+    concurrency: gpu # timings need the card to themselves
+    env:
+      COMMIT: ${{ inputs.commit }}
+      OP: ${{ inputs.operator }}
+      BASE: origin/main
+    defaults:
+      run:
+        shell: bash
+    steps:
+      - name: Refuse anything but a full hash
+        run: '[[ "$COMMIT" =~ ^[0-9a-f]{40}$ ]]'
+      - uses: actions/checkout@v5
+        with:
+          ref: ${{ inputs.commit }}
+          fetch-depth: 0
+          persist-credentials: false
+      - name: Set up every optional library, and refuse to test in the interpreter
+        run: |
+          python="$(python3 tools/find_python.py dev)"
+          "$python" -c 'import torch; print(torch.cuda.get_device_name())'
+          echo "PYTHON=$python" >> "$GITHUB_ENV"
+      - run: make test
+      - run: make pr-report | tee -a "$GITHUB_STEP_SUMMARY"
+      - uses: actions/upload-artifact@v4
+        with:
+          name: records
+          path: build/pr-report/*.json
