@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional
@@ -32,9 +33,17 @@ class Task:
         return [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
 
 
-def language_model(kind, vocabulary, width, layers, batch, length, dtype=torch.float32):
-    import transformers
+def graph_models():
+    try:
+        return pytest.importorskip("torch_geometric.nn.models")
+    except AttributeError as error:
+        if hasattr(torch.jit, "script"):
+            raise
+        pytest.skip(f"this PyTorch Geometric needs an older torch: {error}")
 
+
+def language_model(kind, vocabulary, width, layers, batch, length, dtype=torch.float32):
+    transformers = pytest.importorskip("transformers")
     heads, no_tokens = max(width // 64, 2), {"bos_token_id": None, "eos_token_id": None}
     if kind == "gpt2":
         sizes = {"n_embd": width, "n_layer": layers, "n_head": heads, "n_positions": 2 * length}
@@ -50,10 +59,10 @@ def language_model(kind, vocabulary, width, layers, batch, length, dtype=torch.f
 
 def graph_network(kind, nodes, edges, width, classes=8):
     """`kind` names a model of PyTorch Geometric. The number of edges that arrive at a node is skewed."""
-    from torch_geometric.nn import models
-
     options = {"heads": 4} if kind == "GAT" else {}
-    model = getattr(models, kind)(width, width, num_layers=3, out_channels=classes, **options).to(flag_gems.device)
+    model = getattr(graph_models(), kind)(width, width, num_layers=3, out_channels=classes, **options).to(
+        flag_gems.device
+    )
     features, labels = randn(nodes, width, dtype=torch.float32), randint(classes, nodes)
     graph = torch.stack([randint(nodes, edges), zipf(nodes, edges)])
     return Task(model, lambda: functional.cross_entropy(model(features, graph), labels))

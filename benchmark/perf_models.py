@@ -46,8 +46,6 @@ def training(task, note):
 
 
 def run_graph_network(bench, kind, title):
-    pytest.importorskip("torch_geometric")
-
     def case(dtype, nodes, edges, width):
         return training(models.graph_network(kind, nodes, edges, width), f"{nodes} nodes, {edges} edges, width {width}")
 
@@ -83,8 +81,6 @@ def decoding(task, vocabulary, batch, length, note):
 @pytest.mark.parametrize("work", ["training", "decoding"])
 @pytest.mark.parametrize("kind", LANGUAGE_MODELS)
 def test_language_model(bench, kind, work):
-    pytest.importorskip("transformers")
-
     def case(dtype, vocabulary, width, layers, batch, length):
         task = models.language_model(kind, vocabulary, width, layers, batch, length, dtype)
         note = f"{layers} layers of width {width}, {batch}x{length} tokens"

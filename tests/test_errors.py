@@ -39,7 +39,7 @@ BAD_CALLS = {
     "index out is input": (lambda x, i, s: aten.index(x, [i[0, :4]], out=x), "single memory location"),
     "index_put dtype": (lambda x, i, s: x.index_put_((i[:, 0],), s.double()), "dtypes match"),
     "index_put shape": (lambda x, i, s: x.index_put_((i[0],), s), "cannot be broadcast"),
-    "index_put mask shape": (lambda x, i, s: x.__setitem__(s > 0, 1.0), "shape of the mask"),
+    "index_put mask shape": (lambda x, i, s: x.index_put_((s > 0,), torch.tensor(1.0)), "shape of the mask"),
     "index_put values in target": (lambda x, i, s: x.index_put_((i[:, 0],), x[1:], True), "single memory location"),
     "index_put index is target": (lambda x, i, s: i.index_put_((i[0],), i[0].clone()), "single memory location"),
     "index_select dim": (lambda x, i, s: x.index_select(2, i[0]), "Dimension out of range"),

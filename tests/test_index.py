@@ -27,6 +27,11 @@ SUBSCRIPTS = {
 }
 
 
+def assign(x, index, value):
+    """x[index] = value, which newer releases of PyTorch send to other operators."""
+    return x.index_put_((index,), torch.tensor(value, dtype=x.dtype))
+
+
 def operands(dtype=torch.float32):
     distinct = torch.randperm(4, device=DEVICE)
     return data((5, 6, 4, 8), dtype), distinct[:3].clone(), distinct[1:].clone(), data((6, 4)) > 0
@@ -69,7 +74,7 @@ def test_every_dtype(dtype):
 @pytest.mark.sanitize
 def test_a_scalar_under_a_mask_needs_no_positions(dtype, shape, mask_dims, transposed, launches):
     x = data(shape[::-1], dtype).t() if transposed else data(shape, dtype)
-    assert_like_native(lambda x, mask: x.__setitem__(mask, 1) or x, x, data(shape[:mask_dims]) > 0)
+    assert_like_native(lambda x, mask: assign(x, mask, 1), x, data(shape[:mask_dims]) > 0)
     assert launches.kernels == ["fill_kernel"]
 
 
@@ -81,7 +86,7 @@ def test_accumulating_a_scalar_rounds_once():
 
 
 def test_a_mask_may_fill_itself():
-    assert_like_native(lambda mask: mask.__setitem__(mask, False) or mask, data((50,)) > 0)
+    assert_like_native(lambda mask: assign(mask, mask, False), data((50,)) > 0)
 
 
 def test_byte_masks_warn():
@@ -116,9 +121,15 @@ def test_in_deterministic_mode_the_last_write_wins(width):
 def test_forms_left_to_native_are_reported():
     x = data((1, 3)).expand(2, 3)
     with flag_gems.use_gems() as gems:
-        x[indices(2, (1,))] = 5.0
+        assign(x, indices(2, (1,)), 5.0)
     assert x.tolist() == [[5] * 3] * 2
     assert gems.report()["index_put_"]["reasons"] == {"an expanded destination": 1}
+
+
+def test_a_0_dim_mask_is_left_to_native():
+    x, mask = data((3, 2)), torch.tensor(True, device=DEVICE)
+    with flag_gems.use_gems(strict=True), pytest.raises(flag_gems.FallbackError, match="a 0-dim mask"):
+        aten.index(x, [mask])
 
 
 @pytest.mark.gpu

@@ -11,15 +11,15 @@ from .accuracy_utils import DEVICE, ROOT, UNMEASURED, determinism, gems_assert_e
 
 STEPS = 3
 
-# The library that each needs, how it is made, and the operators that it must reach.
+# How each is made, and the operators that it must reach.
 TASKS = {
-    "GPT-2": ("transformers", lambda: models.language_model("gpt2", 50, 16, 1, 2, 6), "embedding embedding_backward"),
-    "Mixtral": ("transformers", lambda: models.language_model("mixtral", 50, 16, 1, 2, 6), "index _index_put_impl_"),
-    "GCN": ("torch_geometric", lambda: models.graph_network("GCN", 12, 30, 8), "scatter_add_ index_select index_add_"),
-    "GraphSAGE": ("torch_geometric", lambda: models.graph_network("GraphSAGE", 12, 30, 8), "scatter_add_ gather"),
-    "GAT": ("torch_geometric", lambda: models.graph_network("GAT", 12, 30, 8), "scatter_reduce_ scatter_add_"),
-    "DLRM": ("torch", lambda: models.recommender(3, 20, 8, 6, 3), "_embedding_bag _embedding_bag_dense_backward index"),
-    "pruned MLP": ("torch", lambda: models.pruned_mlp((64, 96, 32), 16, (2, 4), as_bsr=is_open()), "linear"),
+    "GPT-2": (lambda: models.language_model("gpt2", 50, 16, 1, 2, 6), "embedding embedding_backward"),
+    "Mixtral": (lambda: models.language_model("mixtral", 50, 16, 1, 2, 6), "index _index_put_impl_"),
+    "GCN": (lambda: models.graph_network("GCN", 12, 30, 8), "scatter_add_ index_select index_add_"),
+    "GraphSAGE": (lambda: models.graph_network("GraphSAGE", 12, 30, 8), "scatter_add_ gather"),
+    "GAT": (lambda: models.graph_network("GAT", 12, 30, 8), "scatter_reduce_ scatter_add_"),
+    "DLRM": (lambda: models.recommender(3, 20, 8, 6, 3), "_embedding_bag _embedding_bag_dense_backward index"),
+    "pruned MLP": (lambda: models.pruned_mlp((64, 96, 32), 16, (2, 4), as_bsr=is_open()), "linear"),
 }
 
 
@@ -34,8 +34,7 @@ def train(make):
     ("name", "deterministic"), [*[(name, False) for name in TASKS], ("GraphSAGE", True), ("GAT", True)]
 )
 def test_training(name, deterministic):
-    library, make, reached = TASKS[name]
-    pytest.importorskip(library)
+    make, reached = TASKS[name]
     expected = train(make)
     with flag_gems.use_gems(strict=True) as gems, determinism(deterministic):
         found = train(make)
@@ -46,7 +45,6 @@ def test_training(name, deterministic):
 @pytest.mark.parametrize("kind", ["gpt2", "mixtral"])
 @pytest.mark.parametrize("search", [{"num_beams": 3}, {"do_sample": True, "top_p": 0.8}], ids=["beams", "top-p"])
 def test_generate(kind, search):
-    pytest.importorskip("transformers")
     model, prompt = models.language_model(kind, 50, 16, 1, 2, 6).model.eval(), indices(50, (2, 3))
 
     def generate():
