@@ -65,7 +65,8 @@ def _is_compute_op(package: Package, module: Module, node: ast.Attribute | ast.N
     path = re.fullmatch(r"(\w+)[.\w]*", ast.unparse(node))
     library = _library(package, module, path[1]) if path else None
     if library is None:
-        return is_called and hasattr(torch.Tensor, node.attr) and _computes(node.attr)
+        is_tensor_method = hasattr(torch.Tensor, node.attr) and node.attr != "index"  # which is a tuple's too
+        return is_called and is_tensor_method and _computes(node.attr)
     return library == "torch" and _computes(node.attr)
 
 

@@ -74,7 +74,8 @@ def plan_bags(bags: Bags) -> Launch:
     join = bind(Call(join_kernel, slot_programs, (*results, *scratch, index), (shape,), constants, reach), table.device)
 
     def launch(*operands: int) -> None:
-        start = (_scratch := allocate()).data_ptr()
+        scratch = allocate()
+        start = scratch.data_ptr()
         results_and_scratch = (*operands[:4], start, start + sizes_at, start + winners_at)
         walk(*results_and_scratch, *operands[4:])
         join(*results_and_scratch, operands[6])

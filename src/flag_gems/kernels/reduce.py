@@ -66,7 +66,8 @@ def _plan_average(rows: Rows, include_self: bool) -> Launch:
     average = bind(call, counts.device)
 
     def launch(table: int, indices: tuple[int, ...]) -> None:
-        address = (_counts := allocate()).data_ptr()
+        scratch = allocate()
+        address = scratch.data_ptr()
         clear(address)
         count(address, 1, indices, None)
         average(table, address)

@@ -111,7 +111,8 @@ def plan_segments(
 
     def launch(table: int, values: int, indices: tuple[int, ...], factor: int | None, via: Any = _DIRECT) -> None:
         _sorted, keys, order = sort(table, indices)
-        start = (_scratch := allocate()).data_ptr() if scratch_bytes else 0
+        scratch = allocate() if scratch_bytes else None
+        start = 0 if scratch is None else scratch.data_ptr()
         for reduce_level, partials_at, keys_at in levels:
             reduce_level(table, values, keys, order, *via, start + partials_at, start + keys_at, factor)
             values, keys = start + partials_at, start + keys_at

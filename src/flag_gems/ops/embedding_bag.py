@@ -81,7 +81,8 @@ def _forward(
     out, sizes, winners, bag_of = [allocate() for allocate in allocators]
     if reduce:
         indices, offsets = _as_list(indices, dtype), _as_list(offsets, dtype)
-        weights = None if scales is None else (_weights := scales.contiguous()).data_ptr()
+        packed = None if scales is None else scales.contiguous()
+        weights = None if packed is None else packed.data_ptr()
         results = out.data_ptr(), sizes.data_ptr(), winners.data_ptr(), bag_of.data_ptr()
         reduce(*results, table, indices.data_ptr(), offsets.data_ptr(), weights)
     else:
