@@ -87,7 +87,9 @@ def main(name):
     target, compiled = TARGETS[name], []
     triton.runtime.driver.set_active(AbsentDriver(target))
     is_nvidia = target.backend == "cuda"
-    device.INTERPRETER = device.Hardware(132, 50 << 20, is_nvidia * (200 << 10), is_nvidia, SHARED_BYTES[name])
+    device.INTERPRETER = device.Hardware(
+        132, 50 << 20, is_nvidia * (200 << 10), is_nvidia, SHARED_BYTES[name], target.warp_size
+    )
     launch.INTERPRETED = True
 
     def compile_instead(call, *operands):

@@ -41,7 +41,9 @@ def plan_write(access: Access, reduce: str | None, from_scalar: bool = False, sc
     operands = (dtype, int if from_scalar else dtype, access.index_dtypes, int if scaled else None)
     scalars = (*tiling.scalars, access.table.span if method == "add" and dtype.itemsize == 2 else None)
     constants = (method, reduce or "last", access.wraps, card.has_ptx, BLOCK, tiling.vector)
-    call = Call(write_kernel, tiling.programs, operands, scalars, constants, access.reach, WARPS)
+    # For AMD cards, Triton 3.6 compiles an atomic_cas only if each thread has one element.
+    warps = BLOCK // card.warp_size if method == "swap" and not card.has_ptx else WARPS
+    call = Call(write_kernel, tiling.programs, operands, scalars, constants, access.reach, warps)
     return bind(call, access.table.device)
 
 
