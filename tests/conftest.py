@@ -19,6 +19,7 @@ from flag_gems.runtime.plans import forget_plans
 ON_GPU = flag_gems.device == "cuda"
 TO_CPU = False
 QUICK_MODE = not ON_GPU
+ALL_SAMPLES = ON_GPU
 
 settings.register_profile(
     "seeded",
@@ -35,10 +36,12 @@ def pytest_addoption(parser):
     parser.addoption("--ref", default=flag_gems.device, choices=["cpu", "cuda"], help="where references are computed")
     parser.addoption("--quick", action="store_true", help="small shapes only; always so in the interpreter")
     parser.addoption("--mode", default="normal", choices=["normal", "quick"], help="the earlier spelling of --quick")
+    parser.addoption("--all-samples", action="store_true", help="all of op_db, in every dtype; always so on a GPU")
 
 
 def pytest_configure(config):
-    global TO_CPU, QUICK_MODE
+    global TO_CPU, QUICK_MODE, ALL_SAMPLES
+    ALL_SAMPLES |= config.getoption("--all-samples")
     TO_CPU = config.getoption("--ref") == "cpu"
     QUICK_MODE |= config.getoption("--quick") or config.getoption("--mode") == "quick"
     config.addinivalue_line("markers", "gpu: needs a GPU")

@@ -13,7 +13,7 @@ from flag_gems.registry import NAMES
 
 from .accuracy_utils import ALL_DTYPES, DEVICE, ROOT
 from .blocks import exact
-from .conftest import ON_GPU
+from .conftest import ALL_SAMPLES
 
 pytest.importorskip("expecttest")
 
@@ -35,9 +35,9 @@ INDEXING = [
     "nn.functional.embedding_bag",
 ]
 PRODUCTS = {"mm": 0, "addmm": 1, "bmm": 0, "baddbmm": 1, "matmul": 0, "nn.functional.linear": 1}  # what is made sparse
-# The interpreter takes every sample forward in one dtype, and an even share of them otherwise.
-SHARE = None if ON_GPU else 3
-DTYPES = ALL_DTYPES if ON_GPU else [torch.float32, torch.bfloat16, torch.int64]
+# Unless told otherwise, the interpreter takes every sample forward in one dtype, and an even share of the rest.
+SHARE = None if ALL_SAMPLES else 3
+DTYPES = ALL_DTYPES if ALL_SAMPLES else [torch.float32, torch.bfloat16, torch.int64]
 
 
 @functools.cache
@@ -89,7 +89,14 @@ def check(function, sample, dtype, backward):
     is_half = dtype in (torch.float16, torch.bfloat16)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        expected = run(function, sample, backward, torch.float32 if is_half else None)
+        try:
+            expected = run(function, sample, backward, torch.float32 if is_half else None)
+        except RuntimeError as error:  # some samples have no derivative
+            if not backward:
+                raise
+            with flag_gems.use_gems(), pytest.raises(type(error), match=re.escape(str(error))):
+                run(function, sample, backward)
+            return check(function, sample, dtype, backward=False)
         with flag_gems.use_gems(strict=not has_sparse_gradient(sample)) as gems:
             found = run(function, sample, backward)
     for ours, native in zip(found, expected, strict=True):
