@@ -131,6 +131,12 @@ def test_arguments_that_do_not_belong_together(message):
         MISMATCHED[message](data((3, 5)), indices(3, (3,)))
 
 
+def test_a_direct_call_refuses_a_reduce_that_is_no_string():
+    x, index, src = operands()
+    with pytest.raises(RuntimeError, match="add or multiply"):
+        flag_gems.scatter_(x, 0, index, src, reduce=True)
+
+
 def test_resizing_out_does_not_destroy_an_input():
     x, index, _ = operands()
     with flag_gems.use_gems(), pytest.raises(RuntimeError, match="single memory location"):

@@ -92,7 +92,7 @@ def _check(name: str, inp: Layout, dim: int, index: Layout, src: Layout | None, 
     check_operands(name, inp, index, src)
     dim = wrap_dim(dim, inp)
     check_elements(name, inp, dim, index, src)
-    if isinstance(reduce, str) and reduce not in ("add", "multiply"):
+    if reduce not in (None, "add", "multiply") and not callable(reduce):
         raise RuntimeError(f"{name}(): reduce argument must be either add or multiply, but got {reduce!r}")
     return dim
 
