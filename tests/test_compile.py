@@ -61,6 +61,8 @@ def test_a_new_length_needs_no_new_kernel(name, launches):
             BY_LENGTH[name](data((40, 24)), indices(24, (length,)), data((length, 24)))
         variants.append(len({(call.kernel, launch._stand_ins(call), call.warps) for call in launches}))
     assert variants[0] == variants[-1] > 0
+    if name != "index_reduce":  # a mean resets, adds and counts with one kernel
+        assert variants[-1] == len(set(launches.kernels))
 
 
 @pytest.mark.parametrize("name", BY_LENGTH)

@@ -8,7 +8,7 @@ from .accuracy_utils import data, indices, run_python
 
 def test_without_a_gpu_it_checks_every_operator_and_prints_no_speedup():
     done = run_python("-m", "flag_gems", TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES="")
-    assert {line.split()[0] for line in done.stdout.splitlines() if line.endswith(" ok")} == set(NAMES)
+    assert [line.split()[0] for line in done.stdout.splitlines() if line.endswith(" ok")] == list(NAMES)
     assert "speedup" not in done.stdout
     assert f"[1/{len(NAMES)}]" in done.stderr
 

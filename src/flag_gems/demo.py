@@ -11,6 +11,7 @@ from tabulate import tabulate
 from torch import Tensor
 
 from .dispatch.contexts import FallbackError, is_open, use_gems
+from .registry import NAMES
 from .runtime.device import INTERPRETED, device
 
 aten = torch.ops.aten
@@ -113,7 +114,8 @@ def run() -> bool:
     # Timed first, so that nothing of ours is registered yet.
     native = {} if INTERPRETED else {name: _microseconds(call, table) for name, call in calls.items()}
     rows: list[list[Any]] = []
-    for number, (name, call) in enumerate(calls.items(), 1):
+    for number, name in enumerate(sorted(calls, key=NAMES.index), 1):
+        call = calls[name]
         print(f"[{number}/{len(calls)}] {name}", file=sys.stderr, flush=True)
         rows.append([name, _verdict(name, call, table)])
         if native and rows[-1][1] == "ok":
