@@ -58,7 +58,6 @@ def export_into(upstream, name):
     imported, listed, rows = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     append(upstream / "src/flag_gems/ops/__init__.py", f"{imported}__all__ += [{listed}]\n")
     append(upstream / "src/flag_gems/__init__.py", f"_FULL_CONFIG = ({rows})\n")
-    return text
 
 
 @pytest.fixture

@@ -34,14 +34,14 @@ class Bundle:
     def code(self, with_headings: bool = True) -> str:
         """All but the imports. A heading is the docstring of the module from which the next definitions come."""
         names, parts = self._choose_names(), []
-        previous: tuple[Module, ast.stmt] | None = None
+        previous: Module | None = None
         for module, node in self.statements():
-            is_new = not previous or previous[0] is not module
+            is_new = module is not previous
             if is_new and with_headings and (docstring := ast.get_docstring(module.tree)):
                 parts.append("\n\n" + "".join(f"# {line}".rstrip() + "\n" for line in docstring.splitlines()))
             is_apart = is_new or isinstance(node, ast.FunctionDef | ast.ClassDef)
             parts.append("\n\n" * is_apart + self._rewritten(module, node, names))
-            previous = module, node
+            previous = module
         return "".join(parts)
 
     def _visit(self, symbol: Symbol) -> None:

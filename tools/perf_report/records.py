@@ -2,12 +2,11 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 NEWEST_FORMAT = 1
-OPTIONAL_FIGURES = ("noise", "rival_ms", "copy_share", "tflops", "native_mb", "gems_mb")
 
 
 class RecordError(ValueError):
@@ -88,7 +87,8 @@ def _table(found: Any, where: str) -> Table:
 
 def _row(found: Any, where: str) -> Row:
     detail = _field(found, "detail", str, where)
-    keys = ["native_ms", "gems_ms", *[key for key in OPTIONAL_FIGURES if found.get(key) is not None]]
+    optional = [field.name for field in fields(Row) if field.default is None]
+    keys = ["native_ms", "gems_ms", *[key for key in optional if found.get(key) is not None]]
     figures = {key: _field(found, key, float, where) for key in keys}
     for key, figure in figures.items():
         if not 0 <= figure < math.inf or (figure == 0 and key.endswith("_ms")):

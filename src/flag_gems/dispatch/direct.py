@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -40,8 +40,8 @@ def publish(function: Callable[P, R]) -> Callable[P, R]:
             except (UnsupportedError, DecomposeError):
                 pass
             else:
-                # Autograd must learn what was written.
-                torch.autograd.graph.increment_version([tensor for tensor in tensors if tensor is result][:1])
+                if any(result is tensor for tensor in tensors):  # autograd must learn that it was written
+                    torch.autograd.graph.increment_version(cast(Tensor, result))
                 return result
         positional, keywords = _as_aten_arguments(function, args, kwargs)
         in_force = all_registered_ops()

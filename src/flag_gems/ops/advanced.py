@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..kernels.access import Access, Axis, Index, alignment_of
 from ..runtime.handoff import UnsupportedError
-from ..runtime.layout import Layout
+from ..runtime.layout import Layout, broadcast_shape
 from .checks import INDEX_DTYPES, check_operands
 
 MASK_DTYPES = (torch.bool, torch.uint8)
@@ -77,7 +77,10 @@ class Selection(NamedTuple):
     @classmethod
     def of(cls, inp: Layout, indices: Sequence[Layout | None]) -> "Selection":
         given = {dim: index for dim, index in enumerate(indices) if index}
-        shape = _broadcast([index.shape for index in given.values()])
+        shape = broadcast_shape(*[index.shape for index in given.values()])
+        if shape is None:
+            listed = ", ".join(str(list(index.shape)) for index in given.values())
+            raise IndexError(f"shape mismatch: indexing tensors could not be broadcast together with shapes {listed}")
         if 0 not in shape and any(inp.shape[dim] == 0 for dim in given):
             raise IndexError("index is out of bounds for dimension with size 0")
         strides = zip(*[broadcast_strides(index, shape) for index in given.values()], strict=True)
@@ -122,20 +125,6 @@ def _is_slower(first: Axis, second: Axis) -> bool | None:
         if a and b and (a != b or first.size > second.size):
             return a >= b
     return None
-
-
-def _broadcast(shapes: list[tuple[int, ...]]) -> tuple[int, ...]:
-    result = [1] * max(map(len, shapes))
-    for shape in shapes:
-        for axis, size in enumerate(shape, len(result) - len(shape)):
-            if size != 1 and result[axis] not in (1, size):
-                listed = ", ".join(str(list(shape)) for shape in shapes)
-                raise IndexError(
-                    f"shape mismatch: indexing tensors could not be broadcast together with shapes {listed}"
-                )
-            if size != 1:
-                result[axis] = size
-    return tuple(result)
 
 
 def broadcast_strides(layout: Layout, shape: Sequence[int]) -> tuple[int, ...]:

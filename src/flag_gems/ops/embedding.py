@@ -86,12 +86,16 @@ def _plan_backward(
         raise UnsupportedError(f"{grad.dtype} data")
     if not grad.shape:
         raise IndexError("embedding_backward(): the gradient must have at least one dimension")
-    if num_weights < 0:
-        raise RuntimeError(f"embedding_backward(): num_weights must not be negative, but is {num_weights}")
-    out = Layout.contiguous((int(num_weights), grad.shape[-1]), grad.dtype, grad.device)
+    out = gradient_layout("embedding_backward", num_weights, grad)
     if not grad.numel:
         return allocator(out), skip
     check_indexable("embedding_backward", out, 0, indices)
     skipped = int(padding_idx) if 0 <= padding_idx < num_weights else -1
     rows = Rows.of(access_slices(out, 0, indices, grad, low_address_bits), skipped, fresh=True)
     return allocator(out), plan_in_order(rows, "add", mean=mean)
+
+
+def gradient_layout(name: str, num_weights: int, grad: Layout, spare_rows: int = 0) -> Layout:
+    if num_weights < 0:
+        raise RuntimeError(f"{name}(): num_weights must not be negative, but is {num_weights}")
+    return Layout.contiguous((int(num_weights) + spare_rows, grad.shape[-1]), grad.dtype, grad.device)

@@ -18,6 +18,7 @@ from ..runtime.layout import Layout
 from ..runtime.plans import planner
 from .checks import FLOATS, check_index_dtype, check_indexable, check_operands, is_deterministic
 from .elements import access_elements
+from .embedding import gradient_layout
 from .slices import access_slices
 
 logger = logging.getLogger(__name__)
@@ -199,7 +200,7 @@ def _plan_backward(
     scales: Layout | None = None,
 ) -> tuple[Allocate, Launch]:
     _check("embedding_bag_backward", mode, grad, scales, indices, bag_of, sizes)
-    out = _gradient_layout(num_weights, grad)
+    out = gradient_layout("embedding_bag_backward", num_weights, grad)
     if not (grad.numel and indices.numel):
         return allocator(out), skip
     if bag_of.shape != indices.shape or (mode == MEAN and sizes.numel < grad.shape[0]):
@@ -222,16 +223,10 @@ def _plan_max_backward(
     check_index_dtype("embedding_bag_backward", winners)
     if winners.shape != grad.shape:
         raise RuntimeError(f"embedding_bag_backward(): expected maximum_indices of shape {list(grad.shape)}")
-    out = _gradient_layout(num_weights, grad, spare_rows=1)
+    out = gradient_layout("embedding_bag_backward", num_weights, grad, spare_rows=1)
     access = access_elements(out, 0, winners, grad, low_address_bits=1)._replace(wraps=True)
     clear = plan_clear(out) if out.numel else skip
     return allocator(out), clear, plan_update(access, "add", ordered) if grad.numel else skip
-
-
-def _gradient_layout(num_weights: int, grad: Layout, spare_rows: int = 0) -> Layout:
-    if num_weights < 0:
-        raise RuntimeError(f"embedding_bag_backward(): num_weights must not be negative, but is {num_weights}")
-    return Layout.contiguous((int(num_weights) + spare_rows, grad.shape[1]), grad.dtype, grad.device)
 
 
 def _embedding_bag_per_sample_weights_backward(

@@ -1,6 +1,5 @@
 """What the block-sparse products share: matmul's broadcasting, and the turn that puts the sparse factor first."""
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -13,7 +12,7 @@ from ..kernels.block_pattern import Pattern
 from ..kernels.block_product import Product, plan_block_product
 from ..runtime.handoff import UnsupportedError
 from ..runtime.launch import Launch, allocator, skip
-from ..runtime.layout import Layout
+from ..runtime.layout import Layout, broadcast_shape
 from ..runtime.plans import planner
 from .checks import FLOATS, INDEX_DTYPES, Number, check_operands, prepare_out, scalar_bits
 
@@ -114,7 +113,7 @@ def _plan(
     if name == "linear":
         right = _transposed(right)
     shape = _result_shape(name, left.shape, right.shape)
-    if bias and _broadcast(bias.shape, shape) != shape:
+    if bias and broadcast_shape(bias.shape, shape) != shape:
         raise RuntimeError(f"{name}(): input of shape {list(bias.shape)} cannot be broadcast to {list(shape)}")
     has_out = len(more) > rules.has_bias
     out = more[-1] if has_out else Layout.contiguous(shape, dense.dtype, dense.device)
@@ -185,15 +184,10 @@ def _check_ranks(name: str, left: Layout, right: Layout) -> None:
 
 
 def _result_shape(name: str, left: Sequence[int], right: Sequence[int]) -> tuple[int, ...]:
-    batch = _broadcast(left[:-2], right[:-2])
+    batch = broadcast_shape(left[:-2], right[:-2])
     if batch is None or left[-1] != right[-2:][0]:
         raise RuntimeError(f"{name}(): shapes {list(left)} and {list(right)} cannot be multiplied")
     return (*batch, *left[-2:-1], *right[1:][-1:])
-
-
-def _broadcast(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...] | None:
-    pairs = list(itertools.zip_longest(reversed(first), reversed(second), fillvalue=1))[::-1]
-    return tuple([a if b == 1 else b for a, b in pairs]) if all(1 in (a, b) or a == b for a, b in pairs) else None
 
 
 def _expanded(layout: Layout, shape: Sequence[int]) -> Layout:
