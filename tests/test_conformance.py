@@ -84,6 +84,14 @@ def has_sparse_gradient(sample):
     return bool(sample.kwargs.get("sparse") or sample.kwargs.get("sparse_grad"))
 
 
+def strided(sample):
+    relaid = sample.noncontiguous()
+    # On a GPU, PyTorch's own `max_norm` kernel takes a row's stride for its width, and writes outside such a table.
+    if DEVICE == "cuda" and sample.kwargs.get("max_norm") is not None:
+        relaid.input = sample.input
+    return relaid
+
+
 def check(function, sample, dtype, backward):
     """Native may be off by a rounding at each step in 16 bits, so there the reference is its result in fp32."""
     is_half = dtype in (torch.float16, torch.bfloat16)
@@ -114,10 +122,10 @@ def test_samples(name, dtype):
     for sample in samples(name, dtype, None if dtype == torch.float32 else SHARE):
         reached |= check(operator.op, sample, dtype, backward=False)
     for sample in samples(name, dtype, SHARE):
-        for relaid in (sample, sample.noncontiguous()):
+        for relaid in (sample, strided(sample)):
             reached |= check(operator.op, relaid, dtype, backward=dtype in operator.supported_backward_dtypes(DEVICE))
         if operator.inplace_variant:
-            reached |= check(operator.inplace_variant, sample.noncontiguous(), dtype, backward=False)
+            reached |= check(operator.inplace_variant, strided(sample), dtype, backward=False)
     assert reached
 
 

@@ -72,7 +72,6 @@ BAD_CALLS = {
     "index_fill index rank": (lambda x, i, s: x.index_fill_(0, i, 1), "vector or a scalar"),
     "index_fill value rank": (lambda x, i, s: x.index_fill_(0, i[0], s), "no dimensions"),
     "index_fill complex": (lambda x, i, s: x.index_fill_(0, i[0], 1j), "complex"),
-    "index_fill empty dim": (lambda x, i, s: x[:0].index_fill_(0, i[0], 1), "size 0"),
     "index_fill overflow": (lambda x, i, s: x.index_fill_(0, i[0], 1e300), "overflow"),
     "index_fill index is target": (lambda x, i, s: i.index_fill_(1, i[0], 1), "single memory location"),
     "take index dtype": (lambda x, i, s: x.take(i.int()), "int64"),
@@ -148,6 +147,9 @@ def test_nothing_can_index_an_empty_dimension():
     x, index, _ = operands()
     with flag_gems.use_gems(), pytest.raises(RuntimeError, match="out of bounds"):
         x[:0].gather(0, index)
+    # This is the CPU's exception. On a GPU, native stops at a device-side assert.
+    with flag_gems.use_gems(strict=True), pytest.raises(IndexError, match=r"index_fill.*size 0"):
+        x[:0].index_fill_(0, index[0], 1)
 
 
 @pytest.mark.gpu
