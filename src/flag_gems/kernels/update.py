@@ -35,8 +35,8 @@ def choose_strategy(access: Access, reduce: str | None, ordered: bool) -> str:
     if not crowded and not large:
         return "atomic"
     row_bytes = access.row_bytes
-    # Few rows into a larger table cannot collide for long.
-    is_sparse = terms * dtype.itemsize <= FEW_ROWS * row_bytes and terms <= access.destinations
+    # Few rows into a larger table cannot collide for long, and sums have vector atomics.
+    is_sparse = reduce == "add" and terms * dtype.itemsize <= FEW_ROWS * row_bytes and terms <= access.destinations
     if large and row_bytes >= WIDE_ROW_BYTES and not is_sparse:
         return "sorted"
     if not crowded:
