@@ -99,7 +99,8 @@ class Benchmark:
         if not timers.AVAILABLE:
             return None
         rounds = self._take_turns(case, mode)
-        row = {"detail": case.detail} | {key: statistics.median(found) for key, found in rounds.items()}
+        typical = min if mode == "operator" else statistics.median  # a busy host only ever adds to wall time
+        row = {"detail": case.detail} | {key: typical(found) for key, found in rounds.items()}
         first_quartile, _, third_quartile = statistics.quantiles(rounds["gems_ms"])
         row["noise"] = (third_quartile - first_quartile) / row["gems_ms"]
         row["speedup"] = row["native_ms"] / row["gems_ms"]
@@ -116,8 +117,8 @@ class Benchmark:
         def measure(side, timed):
             durations = self.settings.warmup_ms / ROUNDS, self.settings.measure_ms / ROUNDS
             rounds.setdefault(f"{side}_ms", []).append(getattr(timers, mode)(timed.prepare, *durations))
-            if timed.shows_memory:
-                rounds.setdefault(f"{side}_mb", []).append(timers.peak_megabytes(timed.prepare()))
+            if timed.shows_memory and f"{side}_mb" not in rounds:
+                rounds[f"{side}_mb"] = [timers.peak_megabytes(timed.prepare())]
 
         rounds = {}
         for _ in range(ROUNDS):

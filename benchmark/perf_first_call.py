@@ -14,6 +14,8 @@ from flag_gems.registry import NAMES
 
 from . import timers
 
+CORES_FOR_EACH = 4  # a plan compiles its kernels side by side
+
 
 def seconds_of_first_call(name, cache, shape):
     os.environ["TRITON_CACHE_DIR"] = cache
@@ -30,8 +32,9 @@ def seconds_of_first_call(name, cache, shape):
 def first_calls(names, caches, shape):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["flag_gems"])
-    with context.Pool(1, maxtasksperchild=1) as pool:
-        return [(name, pool.apply(seconds_of_first_call, (name, str(caches / name), shape))) for name in names]
+    with context.Pool(max(os.cpu_count() // CORES_FOR_EACH, 1), maxtasksperchild=1) as pool:
+        seconds = pool.starmap(seconds_of_first_call, [(name, str(caches / name), shape) for name in names], 1)
+    return list(zip(names, seconds, strict=True))
 
 
 @pytest.mark.skipif(not timers.AVAILABLE, reason="the interpreter compiles nothing")

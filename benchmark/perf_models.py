@@ -74,7 +74,7 @@ def test_recommender(bench):
 
 def decoding(task, vocabulary, batch, length, note):
     model, prompt = task.model.eval(), randint(vocabulary, batch, length)
-    search = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": min(length, 32), "num_beams": 4}
+    search = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": min(length, 16), "num_beams": 4}
     return ModelCase(lambda: [model.generate(prompt, **search)], note=f"{note}, 4 beams")
 
 

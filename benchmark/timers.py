@@ -10,6 +10,7 @@ import flag_gems
 
 AVAILABLE = flag_gems.device == "cuda"  # the interpreter's speed says nothing of a GPU's
 CALLS_IN_A_GRAPH = 10
+LONG_CALL_MS = 20  # such a call is a round by itself
 
 
 def kernel(prepare, warmup_ms, measure_ms):
@@ -29,6 +30,8 @@ def operator(prepare, warmup_ms, measure_ms):
         torch.cuda.synchronize()
         return 1e3 * (time.perf_counter() - start) / count
 
+    if (first := time_calls(1)) > LONG_CALL_MS:
+        return min(first, time_calls(1), time_calls(1))
     estimate = min(time_calls(3) for _ in range(2))
     time_calls(1 + int(warmup_ms / estimate))
     return min(time_calls(1 + int(measure_ms / 3 / estimate)) for _ in range(3))

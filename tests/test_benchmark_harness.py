@@ -63,6 +63,7 @@ def test_a_model_shows_its_peak_memory(bench, capsys):
     assert "Gems Peak (MB)" in capsys.readouterr().out
     row = bench.record.tables[0]["rows"][0]
     assert (row["native_mb"], row["gems_mb"]) == (40, 30)
+    assert row["gems_ms"] == 0.4  # of wall times, the best round counts
 
 
 def test_a_first_call_runs_in_a_process_of_its_own(tmp_path):
