@@ -11,7 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from flag_gems import registry as ops
-from flag_gems.runtime import device, interpreter, launch
+from flag_gems.runtime import compiler, device, interpreter, launch
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -81,6 +81,10 @@ def multiply_blocks(dtype):
         ops.addmm(values[0, 0, 0], sparse, torch.empty(sparse.shape[1], 1024, dtype=dtype))
         if block[0] == 16:
             ops.mm(torch.empty(1024, sparse.shape[0], dtype=dtype), sparse)
+    if dtype == torch.bfloat16:  # enough to turn the dense factor, and too many to scan
+        indices, values = torch.empty(2**16, dtype=torch.int64), torch.empty(2**16, 16, 16, dtype=dtype)
+        sparse = torch.sparse_bsr_tensor(indices[:513], indices, values, (8192, 8192), check_invariants=False)
+        ops.mm(torch.empty(1024, 8192, dtype=dtype), sparse)
 
 
 def main(name):
@@ -88,17 +92,17 @@ def main(name):
     triton.runtime.driver.set_active(AbsentDriver(target))
     is_nvidia = target.backend == "cuda"
     device.INTERPRETER = device.Hardware(
-        132, 50 << 20, is_nvidia * (200 << 10), is_nvidia, SHARED_BYTES[name], target.warp_size
+        132, 50 << 20, is_nvidia * (200 << 10), is_nvidia, SHARED_BYTES[name], target.warp_size, name == "sm_90"
     )
     launch.INTERPRETED = True
 
     def compile_instead(call, *operands):
-        compiled.append(launch.compile_call(call))
+        compiled.append(compiler.compile_variant(call.variant))
         if not any(kernel.name == compiled[-1].name for kernel in compiled[:-1]):
-            compiled.append(launch.compile_call(call._replace(reach=2**40)))
+            compiled.append(compiler.compile_variant(call._replace(reach=2**40).variant))
         assert compiled[-1].metadata.shared <= SHARED_BYTES[name]
-        if call.kernel.__name__ == "block_product_kernel":  # see that kernel's file
-            assert "assertfail" not in compiled[-1].asm.get("ptx", "")
+        if "wgmma" in compiled[-1].asm.get("ptx", "") and sum(call.constants[2:4]) > 128:  # see `bears_asserts`
+            assert "assertfail" not in compiled[-1].asm["ptx"]
         if call.scratchpad and call.kernel.__name__ == "tile_sums_kernel":  # it may ask for all the rest
             assert compiled[-1].metadata.shared <= device.TRITONS_OWN_SHARED_BYTES
 

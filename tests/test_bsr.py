@@ -1,5 +1,7 @@
 """Block-sparse products against the dense float64 product."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -7,8 +9,9 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import flag_gems
-from flag_gems.kernels import block_pattern, block_product, block_tiles
+from flag_gems.kernels import block_columns, block_pattern, block_product, block_tiles
 from flag_gems.runtime import device, launch
+from flag_gems.runtime.copy_engine import Tiled
 
 from .accuracy_utils import ALL_FLOAT_DTYPES, DEVICE, FLOAT_DTYPES, data, gems_assert_equal
 from .blocks import assert_like_dense, blocks, exact, with_values
@@ -51,23 +54,117 @@ def test_block_sizes(block, orientation):
 
 @pytest.mark.parametrize("block", [(16, 16), (32, 32), (64, 64), (128, 128), (256, 32)], ids=str)
 def test_the_tiles_of_a_large_product(block, launches, replan):
-    """A card of one processor shrinks no tile, and its cache makes groups of two strips, with one strip left over."""
+    """A card of one processor shrinks no tile. Groups of two strips leave one over."""
     card = device.hardware(torch.device(DEVICE))
     sparse = blocks((2 * block[0], 512), block, torch.float16)
-    shape = block_tiles.Shape(torch.float16, block, 2, 2**20, True, True)
+    shape = block_tiles.Shape(torch.float16, block, 2, 2**20, 1, True, True)
     width = block_tiles.choose_tile(shape, card).width
-    small = device.Hardware(1, 2 * 512 * width * 2 * block_product.CACHE_SHARE, 0, shared_bytes=card.shared_bytes)
+    small = device.Hardware(1, card.cache_bytes, 0, shared_bytes=card.shared_bytes)
     replan.setattr(block_product, "hardware", lambda _: small)
+    replan.setattr(block_product, "strips_in_a_group", lambda *_: 2)
     assert_like_dense(torch.mm, sparse, data((512, 2 * width + 8), torch.float16))
     assert launches[-1].scalars[2][1] == 2
-    assert launches[-1].programs == 3 * 2 * max(block[0] // 128, 1)
+    assert launches[-1].programs == 3 * 2 * max(block[0] // 128, 1) + 1  # one checks the pattern
+
+
+@pytest.mark.parametrize(("stored", "strips"), [(2048, 1), (2049, 2)])
+def test_strips_are_grouped_where_the_cache_cannot_hold_the_blocks(stored, strips):
+    card = device.Hardware(1, block_tiles.CACHE_SHARE << 20, 0)
+    shape = block_tiles.Shape(torch.float16, (16, 16), 64, 4096, stored, True, True)
+    assert block_tiles.strips_in_a_group(shape, block_tiles.choose_tile(shape, card), 1024, card) == strips
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("is_turned", "block", "outputs", "view"),
+    [
+        (True, 16, 256, lambda x: x),
+        (True, 8, 256, lambda x: x.view(2, 1, 36, 80)),
+        (True, 16, 256, lambda x: x.repeat(1, 2)[:, 8:88]),
+        (False, 16, 224, lambda x: x),
+        (False, 40, 640, lambda x: x),
+        (False, 16, 256, lambda x: x[1:]),
+        (False, 16, 256, lambda x: x.repeat(1, 2)[:, 4:84]),
+        (False, 16, 256, lambda x: x[:1].expand_as(x)),
+        (False, 16, 256, lambda x: x.view(3, 24, 80)[:, :16]),
+    ],
+)
+def test_an_input_that_narrow_blocks_read_often_is_turned_first(is_turned, block, outputs, view, launches, replan):
+    replan.setattr(block_product, "LEAST_READ_BYTES", 1)
+    weight = blocks((outputs, 80), (block, block), torch.bfloat16)
+    assert_like_dense(functional.linear, view(data((72, 80), torch.bfloat16)), weight)
+    assert ("turn_kernel" in launches.kernels) == is_turned
+
+
+@pytest.fixture
+def fetches(launches, replan):
+    """Plans for a Hopper card of one processor. Returns what tells whether the latest product used its copy engine."""
+    card = device.Hardware(1, 1 << 20, 0, shared_bytes=227 << 10, is_hopper=True)
+    if DEVICE == "cuda" and not device.hardware(torch.device(DEVICE)).is_hopper:
+        pytest.skip("this card has no copy engine")
+    replan.setattr(block_product, "hardware", lambda _: card)
+    return lambda: type(launches[-1].operands[1]) is Tiled
+
+
+def column_major(tensor):
+    return tensor.mT.contiguous().mT
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("block", [(16, 16), (32, 64), (64, 32), (256, 128)], ids=str)
+@pytest.mark.parametrize("lay_out", [torch.clone, column_major])
+def test_the_copy_engine_in_every_orientation(block, lay_out, fetches):
+    sparse = blocks((3 * block[0], 2 * block[1]), block, torch.bfloat16)
+    sparse = with_values(sparse, lay_out(sparse.values()))
+    for factor in (sparse, sparse.mT):
+        dense, bias = data((factor.shape[1], 264), torch.bfloat16), data((264,), torch.bfloat16)
+        for laid_out in (dense, column_major(dense)):
+            assert_like_dense(torch.addmm, bias, factor, laid_out)
+            assert fetches()
+
+
+@pytest.mark.parametrize(
+    ("is_fetched", "change"),
+    [
+        (True, lambda s, d: (s, d[:, 8:])),
+        (True, lambda s, d: (with_values(s, s.values().repeat(1, 1, 2)[..., 8:40]), d)),
+        (False, lambda s, d: (s, d[:, 4:-4])),
+        (False, lambda s, d: (s, d[:1].expand_as(d))),
+        (False, lambda s, d: (s, d.as_strided(d.shape, (8, 1)))),
+        (False, lambda s, d: (s, torch.stack([d, -d]))),
+        (False, lambda s, d: (with_values(s, s.values().repeat(1, 2, 1)[:, 8:40]), d)),
+        (False, lambda s, d: (with_values(s, s.values()[:1].expand_as(s.values())), d)),
+        (False, lambda s, d: (blocks((2, 64, 96), (32, 32), s.dtype), d)),
+        (False, lambda s, d: (blocks((64, 96), (32, 16), s.dtype), d)),
+        (False, lambda s, d: (blocks((48, 96), (24, 32), s.dtype), d)),
+    ],
+)
+def test_what_descriptors_can_hold(is_fetched, change, fetches):
+    assert_like_dense(torch.matmul, *change(blocks((64, 96), (32, 32), torch.float16), data((96, 264), torch.float16)))
+    assert fetches() == is_fetched
+
+
+def test_descriptors_follow_new_operands_and_64_bit_offsets(fetches, replan):
+    replan.setattr(launch, "INT32_REACH", 0)
+    for factors in [(blocks((32, 64), (16, 16), torch.float16), data((64, 256), torch.float16)) for _ in range(2)]:
+        assert_like_dense(torch.mm, *factors)
+        assert fetches()
+
+
+@pytest.mark.gpu
+def test_a_descriptor_is_the_first_thing_that_a_thread_asks_of_the_gpu():
+    sparse, dense = blocks((64, 64), (64, 64), torch.float16, share=1), data((2, 64, 64), torch.float16)
+    out = flag_gems.mm(sparse, dense[0])
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(flag_gems.mm, sparse, dense[1], out=out).result()
+    gems_assert_equal(out, sparse.to_dense() @ dense[1])
 
 
 @pytest.mark.parametrize("shared_bytes", [48 << 10, 64 << 10, 99 << 10, 163 << 10, 227 << 10])
 @pytest.mark.parametrize("dtype", ALL_FLOAT_DTYPES, ids=str)
 def test_tiles_fit_the_shared_memory_of_any_card(shared_bytes, dtype):
     for side in (1, 16, 64, 128, 512):
-        shape = block_tiles.Shape(dtype, (side, side), 1000, 4096, dtype != torch.float64, True)
+        shape = block_tiles.Shape(dtype, (side, side), 1000, 4096, 1000, dtype != torch.float64, True)
         tile = block_tiles.choose_tile(shape, device.Hardware(100, 1 << 22, 0, shared_bytes=shared_bytes))
         assert tile.stages >= 2
         assert tile.stages * (tile.height + tile.width) * tile.depth * dtype.itemsize <= shared_bytes
@@ -220,17 +317,22 @@ def test_64_bit_offsets(orientation, launches, replan):
     assert all(call.wide for call in launches)
 
 
-def test_a_pattern_that_takes_several_programs_to_check_and_transpose():
-    sparse = blocks((2, 150, 40), (1, 4), share=0.5)
-    assert sparse.col_indices().numel() > 2 * block_pattern.CHECK_BLOCK
-    assert_like_dense(torch.matmul, data((3, 150)), sparse)
-    assert_like_dense(torch.matmul, data((3, 40)), sparse.mT)
+@pytest.mark.sanitize
+@pytest.mark.parametrize("kernel", ["column_scan_kernel", "transpose_kernel"])
+def test_a_pattern_that_takes_several_programs_to_check_and_transpose(kernel, launches, replan):
+    replan.setattr(block_columns, "SCAN_LANES", 64)
+    replan.setattr(block_columns, "MOST_SCANNED", 2**20 * (kernel == "column_scan_kernel"))
+    sparse = blocks((2, 300, 20), (1, 4), share=0.5)
+    assert sparse.col_indices().numel() > 2 * block_pattern.CHECK_BLOCK.value
+    assert_like_dense(torch.matmul, data((3, 300)), sparse)
+    assert_like_dense(torch.matmul, data((3, 20)), sparse.mT)
+    assert {"column_scan_kernel", "transpose_kernel"} & set(launches.kernels) == {kernel}
 
 
 def test_new_lengths_and_patterns_need_no_new_kernel(launches):
     for width, share in ((264, 0.3), (272, 0.5), (400, 0.9)):
         flag_gems.bsr_dense_mm(blocks((32, 64), (16, 16), share=share), data((64, width)))
-    assert len({(call.kernel, launch._stand_ins(call)) for call in launches}) == len(set(launches.kernels))
+    assert len({call.variant for call in launches}) == len(set(launches.kernels))
 
 
 def test_linear_in_inference_mode_and_under_autocast():
@@ -270,9 +372,10 @@ def test_more_than_2_to_the_31_elements_and_65535_batches():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("orientation", ORIENTATIONS)
-def test_a_graph_captures_it_and_replays_a_new_pattern(orientation):
-    call, dense, graph = ORIENTATIONS[orientation], data((160, 24)), torch.cuda.CUDAGraph()
-    sparse, later = blocks((48, 160), (16, 32)), blocks((48, 160), (16, 32))
+@pytest.mark.parametrize(("dtype", "width"), [(torch.float32, 24), (torch.float16, 2**14)], ids=str)
+def test_a_graph_captures_it_and_replays_a_new_pattern(orientation, dtype, width):
+    call, dense, graph = ORIENTATIONS[orientation], data((160, width), dtype), torch.cuda.CUDAGraph()
+    sparse, later = blocks((48, 160), (16, 32), dtype), blocks((48, 160), (16, 32), dtype)
     with flag_gems.use_gems(strict=True):
         call(sparse, dense)
         with torch.cuda.graph(graph):

@@ -5,9 +5,11 @@ import torch
 from torch.nn import functional
 
 import flag_gems
+from flag_gems.kernels import block_columns, block_product
+from flag_gems.runtime import interpreter
 
 from .accuracy_utils import DEVICE, data, gems_assert_equal, run_python
-from .blocks import blocks
+from .blocks import blocks, with_values
 from .conftest import ON_GPU
 
 # Each takes a sparse (32, 48) matrix, a sparse batch of two such, a dense (48, 8) matrix and a (32, 8) out.
@@ -66,16 +68,31 @@ BAD_PATTERNS = {
 
 @pytest.mark.skipif(ON_GPU, reason="a device-side assert ends the process's use of the GPU")
 @pytest.mark.parametrize("pattern", BAD_PATTERNS)
-@pytest.mark.parametrize("flip", [False, True])
-def test_a_bad_pattern_stops_the_call_before_the_product(pattern, flip, launches):
+@pytest.mark.parametrize("route", ["small tile", "large tile", "scan", "sort"])
+def test_a_bad_pattern_stops_the_call_before_it_writes(pattern, route, replan):
+    replan.setattr(block_columns, "MOST_SCANNED", 0 if route == "sort" else 2**20)
+    replan.setattr(block_product, "bears_asserts", lambda *_: route == "small tile")
     sparse = malformed(*BAD_PATTERNS[pattern])
+    left, right = (sparse, data((48, 8))) if route.endswith("tile") else (data((8, 32)), sparse)
+    out = torch.full((left.shape[0], right.shape[1]), 0.5)
     with pytest.raises(RuntimeError, match=r"out of bounds|must rise"):
-        flag_gems.mm(*((data((8, 32)), sparse) if flip else (sparse, data((48, 8)))))
-    assert "block_product_kernel" not in launches.kernels
+        flag_gems.mm(left, right, out=out)
+    assert out.eq(0.5).all()
+
+
+@pytest.mark.skipif(ON_GPU, reason="only the interpreter's asserts can be put off")
+@pytest.mark.parametrize("pattern", BAD_PATTERNS)
+def test_until_its_check_fails_a_product_reads_inside_its_operands(pattern, replan):
+    def amid_nan(*shape):
+        return torch.full((21, *shape), torch.nan)[10].fill_(1)
+
+    replan.setattr(interpreter, "_assert", lambda *_: None)
+    sparse = with_values(malformed(*BAD_PATTERNS[pattern]), amid_nan(2, 16, 16))
+    assert flag_gems.mm(sparse, amid_nan(48, 8)).isfinite().all()
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("product", ["s @ d", "d @ s"])
+@pytest.mark.parametrize("product", ["s @ d", "d @ s", "s.half() @ d.half().repeat(1, 2**12)"])
 def test_a_bad_column_is_a_device_side_assert(product):
     script = f"""
         import torch, flag_gems

@@ -8,6 +8,7 @@ import torch
 
 import flag_gems
 from flag_gems.runtime import launch
+from flag_gems.runtime.plans import forget_plans
 
 from .accuracy_utils import (
     DEVICE,
@@ -20,6 +21,7 @@ from .accuracy_utils import (
     indices,
     run_python,
 )
+from .blocks import blocks
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
@@ -33,7 +35,13 @@ def test_every_kernel_compiles(target):
     assert found["kernels"] == sorted(re.findall(r"@triton\.jit\ndef (\w+_kernel)\(", source))
     if target == "sm_90":  # a lost alignment hint changes no result, only the speed
         atomics = r"(atom|red)\.global.*v4\.f32", r"(atom|red)\.global.*(v2\.bf16|bf16x2)"
-        for wanted in (r"ld\.global.*\.v4", *atomics, r"cp\.async\.cg", r"wgmma\.mma_async.*m64n16k16"):
+        for wanted in (
+            r"ld\.global.*\.v4",
+            *atomics,
+            r"cp\.async\.cg",
+            r"cp\.async\.bulk",
+            r"wgmma\.mma_async.*m64n16k16",
+        ):
             assert any(re.match(wanted, instruction) for instruction in found["instructions"]), wanted
 
 
@@ -59,7 +67,7 @@ def test_a_new_length_needs_no_new_kernel(name, launches):
     for length in (1, 2, 15, 16, 17, 24, 64, 100):
         with flag_gems.use_gems(strict=True):
             BY_LENGTH[name](data((40, 24)), indices(24, (length,)), data((length, 24)))
-        variants.append(len({(call.kernel, launch._stand_ins(call), call.warps) for call in launches}))
+        variants.append(len({call.variant for call in launches}))
     assert variants[0] == variants[-1] > 0
     if name != "index_reduce":  # a mean resets, adds and counts with one kernel
         assert variants[-1] == len(set(launches.kernels))
@@ -75,14 +83,18 @@ def test_64_bit_offsets(name, launches, replan):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("setting", "value"), [("KNOWN_TRITON", False), ("TRITON_RELEASE", (3, 9)), ("GPU_COUNT", 2)])
 def test_the_other_ways_to_launch(setting, value, replan):
-    replan.setattr(launch, setting, value)
-    if setting == "GPU_COUNT":
-        replan.setattr(torch._C, "_cuda_getDevice", lambda: 1)
+    sparse, dense = blocks((64, 64), (64, 64), torch.float16, share=1), data((64, 2**14), torch.float16)
     x, index = torch.ones(9, device="cuda:0"), torch.zeros(5, dtype=torch.int64, device="cuda:0")
     with flag_gems.use_gems(strict=True):
-        found = x.gather(0, index)
+        x.gather(0, index), sparse @ dense  # Triton cannot load them while it is told of a GPU that isn't there
+        forget_plans()
+        replan.setattr(launch, setting, value)
+        if setting == "GPU_COUNT":
+            replan.setattr(torch._C, "_cuda_getDevice", lambda: 1)
+        found, product = x.gather(0, index), sparse @ dense
     replan.undo()
     assert found.tolist() == [1] * 5
+    gems_assert_equal(product, sparse.to_dense() @ dense)
 
 
 @pytest.mark.skipif(DEVICE != "cuda" or torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 import flag_gems
-from flag_gems.runtime import interpreter, launch, plans
+from flag_gems.runtime import compiler, interpreter, plans
 
 from .accuracy_utils import DEVICE, aten, data, gems_assert_equal, indices
 from .blocks import blocks
@@ -29,7 +29,7 @@ def test_10000_calls_compile_few_kernels_and_hold_no_memory(replan):
         lambda n: functional.linear(src[:n], weight),
     ]
     if not ON_GPU:  # the interpreter is too slow to run them, and compiles nothing
-        replan.setattr(interpreter, "interpret", lambda call, *_: variants.add((call.kernel, launch._stand_ins(call))))
+        replan.setattr(interpreter, "interpret", lambda call, *_: variants.add(call.variant))
 
     def memory_after(rounds):
         for _ in range(rounds):
@@ -38,14 +38,14 @@ def test_10000_calls_compile_few_kernels_and_hold_no_memory(replan):
         gc.collect()
         return tracemalloc.get_traced_memory()[0], torch.cuda.memory_allocated() if ON_GPU else 0
 
-    loaded = launch._load.cache_info().currsize
+    loaded = compiler.load.cache_info().currsize
     tracemalloc.start()
     try:
         with flag_gems.use_gems(strict=True):
             full, later = memory_after(plans.PLANS_PER_OPERATOR + 200), memory_after(800)
     finally:
         tracemalloc.stop()
-    assert 0 < len(variants) + launch._load.cache_info().currsize - loaded <= 30
+    assert 0 < len(variants) + compiler.load.cache_info().currsize - loaded <= 30
     assert later[0] < 1.1 * full[0]
     assert later[1] == full[1]
 

@@ -3,27 +3,32 @@
 A program computes a tile: part of a block row by a strip of dense columns. It walks the row's stored blocks as if they
 lay side by side, so one step may take part of a large block or several small ones.
 
-The kernel trusts the pattern, which an earlier launch has checked: beside a device-side assert, the assembler makes
-Hopper's matrix instructions wait for one another.
+A pattern is checked while its product runs, by further programs of this kernel or by an overlapping launch. So the
+product keeps inside its operands whatever the pattern holds.
 """
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
+from ..runtime.copy_engine import Matrix, Tiled
 from ..runtime.device import hardware
-from ..runtime.launch import Call, Launch, bind
-from ..runtime.layout import Layout, ceil_div
+from ..runtime.launch import Call, Launch, allocator, bind
+from ..runtime.layout import Layout
+from ..runtime.overlap import wait_for_previous
 from .access import VECTOR_BYTES, Axis, alignment_of, dot, merge_neighbours, strides_of, unravel
 from .atomics import from_bits
-from .block_pattern import Pattern, plan_check, plan_transposition
-from .block_tiles import Shape, choose_tile
+from .block_columns import plan_transposition
+from .block_pattern import Pattern, check_pattern, plan_check
+from .block_tiles import Shape, bears_asserts, choose_tile, strips_in_a_group
+from .matrix_tiles import fetch_tile, load_tile, run_of, tile_places
+from .turn import plan_turn
 
-CACHE_SHARE = 3  # the dense strips in use get a third of the L2 cache
+SHORT_RUN_BYTES = 32  # the L2 cache serves runs this short at half of its rate
+LEAST_REREADS, LEAST_READ_BYTES = 8, 1 << 20  # of the dense factor, and by each processor, for turning it to pay
 
 
 class Product(NamedTuple):
@@ -41,23 +46,54 @@ class Product(NamedTuple):
 
 def plan_block_product(product: Product, tf32: bool) -> Launch:
     """The launch takes the addresses of the four layouts, alpha's and beta's bits, and the pattern's two addresses."""
-    pattern = product.pattern
-    if product.by_column and pattern.stored:
-        pattern, prepare = plan_transposition(pattern)
-        multiply = _plan_by_row(product, pattern, pattern.dtype, tf32)
-    else:
-        if product.by_column:  # the offsets of a pattern without blocks are never read
-            pattern = pattern._replace(rows=pattern.columns, columns=pattern.rows)
-        prepare, multiply = plan_check(pattern), _plan_by_row(product, pattern, None, tf32)
+    pattern, card = product.pattern, hardware(product.out.device)
+    if column := _columns_to_turn(product):
+        return _plan_with_dense_turned(product, column, tf32)
+    overlaps = card.is_hopper and card.has_ptx
+    if not product.by_column:
+        return _plan_by_row(product, pattern, None, tf32, overlaps)
+    if not pattern.stored:  # its offsets are never read
+        return _plan_by_row(product, pattern._replace(rows=pattern.columns, columns=pattern.rows), None, tf32, False)
+    pattern, transpose = plan_transposition(pattern, overlaps)
+    multiply = _plan_by_row(product, pattern, pattern.dtype, tf32, overlaps)
 
     def launch(*operands: int) -> None:
-        _memory, *by_row = prepare(*operands[-2:])
+        _memory, *by_row = transpose(*operands[-2:])
         multiply(*operands[:-2], *by_row)
 
     return launch
 
 
-def _plan_by_row(product: Product, pattern: Pattern, order: torch.dtype | None, tf32: bool) -> Launch:
+def _columns_to_turn(product: Product) -> Axis | None:
+    """The dense factor's columns, if narrow blocks would read it in many short runs, as they do a layer's input."""
+    dense, stored, (batches, columns) = product.dense, product.pattern.stored, _batches_and_columns(product)
+    depth, block_width, column = dense.shape[-2], product.values.shape[-1], columns[0]
+    run_bytes, vector = block_width * dense.dtype.itemsize, VECTOR_BYTES // dense.dtype.itemsize
+    is_one_matrix = batches[0].size == len(columns) == 1 and dense.strides[-2] == 1 and column.values > 0
+    in_vectors = not product.low_address_bits[1] and math.gcd(depth, column.size, column.values, vector) == vector
+    is_large = stored * run_bytes * column.size >= LEAST_READ_BYTES * hardware(dense.device).processors
+    pays = dense.dtype.itemsize == 2 and run_bytes <= SHORT_RUN_BYTES and stored * block_width >= LEAST_REREADS * depth
+    return column if is_one_matrix and in_vectors and is_large and pays else None
+
+
+def _plan_with_dense_turned(product: Product, column: Axis, tf32: bool) -> Launch:
+    dense, depth = product.dense, product.dense.shape[-2]
+    *batch_strides, _, last = [stride // column.values for stride in dense.strides]
+    multiply = plan_block_product(
+        product._replace(dense=dense._replace(strides=(*batch_strides, column.size, last))), tf32
+    )
+    allocate = allocator(Layout.contiguous((depth, column.size), dense.dtype, dense.device))
+    turn = plan_turn(depth, column.size, column.values, dense.dtype, dense.device)
+
+    def launch(out: int, dense: int, *others: int) -> None:
+        turned = allocate()
+        turn(turned.data_ptr(), dense)
+        multiply(out, turned.data_ptr(), *others)
+
+    return launch
+
+
+def _plan_by_row(product: Product, pattern: Pattern, order: torch.dtype | None, tf32: bool, overlaps: bool) -> Launch:
     out, dense, values, dtype = product.out, product.dense, product.values, product.out.dtype
     layouts, block = (out, dense, product.bias or out, values), values.shape[-2:]
     batches, columns = _batches_and_columns(product)
@@ -68,7 +104,7 @@ def _plan_by_row(product: Product, pattern: Pattern, order: torch.dtype | None, 
     sides = [(row, (columns[0].size, in_columns[k][0]), in_columns[k][1:]) for k, row in enumerate(rows)]
     sides.append(((block[0], values.strides[-2]), (block[1], values.strides[-1]), values.strides[-3:-2]))
     runs = [
-        _run(row, column, (*others, *in_batches[k]), alignment_of(product.low_address_bits[k]) // dtype.itemsize)
+        run_of(row, column, (*others, *in_batches[k]), alignment_of(product.low_address_bits[k]) // dtype.itemsize)
         for k, (row, column, others) in enumerate(sides)
     ]
 
@@ -77,25 +113,65 @@ def _plan_by_row(product: Product, pattern: Pattern, order: torch.dtype | None, 
     card = hardware(out.device)
     tf32 = tf32 and card.has_ptx
     in_vectors = min(runs[1][1], runs[3][1]) * dtype.itemsize == VECTOR_BYTES
-    shape = Shape(
-        dtype, (block[0], block[1]), batch_count * pattern.rows, width, tf32 or dtype.itemsize == 2, in_vectors
-    )
+    matrices = _as_matrices(product, columns[0], runs[1][0], runs[3][0]) if batch_count == len(columns) == 1 else None
+    on_matrix_unit = tf32 or dtype.itemsize == 2
+    sizes = (block[0], block[1]), batch_count * pattern.rows, width, batch_count * pattern.stored
+    shape = Shape(dtype, *sizes, on_matrix_unit, in_vectors, is_plain=bool(matrices))
     tile = choose_tile(shape, card)
-    strip_bytes = dense.shape[-2] * tile.width * dtype.itemsize
-    group = max(1, min(card.cache_bytes // CACHE_SHARE // (strip_bytes or 1), ceil_div(width, tile.width)))
+    is_unchecked = order is None and pattern.stored > 0
+    checks = is_unchecked and bears_asserts(shape, tile, card)
+    check = plan_check(pattern, overlaps) if is_unchecked and not checks else None
+    overlaps = overlaps and bool(check or order)
 
-    operands = (dtype, dtype, product.bias and dtype, dtype, int, int, pattern.dtype, pattern.dtype, order)
+    right = left = dtype  # type: torch.dtype | Tiled
+    if matrices and tile.fetched:
+        right = Tiled(dtype, (tile.depth, tile.width), matrices[0])
+        left = Tiled(dtype, (tile.height, tile.depth), matrices[1])
+    operands = (dtype, right, product.bias and dtype, left, int, int, pattern.dtype, pattern.dtype, order)
     scalars = (
-        (pattern.rows, pattern.stored),
+        pattern[:4],
         (tuple([axis.size for axis in batches]), in_batches),
-        (width, group, tuple([axis.size for axis in columns]), in_columns[:3]),
+        (
+            width,
+            strips_in_a_group(shape, tile, dense.shape[-2], card),
+            tuple([a.size for a in columns]),
+            in_columns[:3],
+        ),
         (*[stride for _, stride in rows], *values.strides[-3:]),
     )
-    constants = (*block, *tile[:4], "tf32" if tf32 else "ieee", across, *[item for run in runs for item in run])
-    in_pattern = pattern.batches * max(pattern.rows + 1, pattern.stored * block[1])
-    reach = max(*[layout.span for layout in layouts], in_pattern, out.numel)
-    call = Call(block_product_kernel, tile.programs(shape), operands, scalars, constants, reach, tile.warps)
-    return bind(call._replace(stages=tile.stages), out.device)
+    constants = (
+        *block,
+        *tile[:4],
+        tile.fetched,
+        checks,
+        overlaps,
+        "tf32" if tf32 else "ieee",
+        across,
+        *[item for run in runs for item in run],
+    )
+    reach = max(*[layout.span for layout in layouts], pattern.reach * block[1], out.numel)
+    programs = tile.programs(shape) + checks * pattern.checkers
+    call = Call(block_product_kernel, programs, operands, scalars, constants, reach, tile.warps)
+    multiply = bind(call._replace(stages=tile.stages, starts_early=overlaps), out.device)
+    if order is not None:
+        return multiply
+
+    def launch(*operands: int) -> None:
+        if check:
+            check(*operands[-2:])
+        multiply(*operands, None)
+
+    return launch
+
+
+def _as_matrices(product: Product, column: Axis, dense_down: bool, values_down: bool) -> tuple[Matrix, Matrix] | None:
+    """The dense factor, and the blocks stacked on one another, if descriptors can hold them."""
+    dense, values = product.dense, product.values
+    right = Matrix.of((dense.shape[-2], column.size), (dense.strides[-2], column.values), dense_down)
+    block = Matrix.of(values.shape[-2:], values.strides[-2:], values_down)
+    left = block._replace(rows=values.shape[-3] * block.rows)
+    is_stacked = values.strides[-3] == block.rows * block.row_stride
+    return (right, left) if is_stacked and left.fits_a_descriptor and right.fits_a_descriptor else None
 
 
 def _batches_and_columns(product: Product) -> tuple[list[Axis], list[Axis]]:
@@ -108,13 +184,6 @@ def _batches_and_columns(product: Product) -> tuple[list[Axis], list[Axis]]:
         (batches if in_patterns else columns).append(Axis(out.shape[k], out.strides[k], dense.strides[k], strides))
     padding = [Axis(1, 0, 0, (0, 0, 0))]
     return merge_neighbours(batches) or padding, merge_neighbours(columns) or padding
-
-
-def _run(row: tuple[int, int], column: tuple[int, int], others: Sequence[int], aligned: int) -> tuple[bool, int]:
-    """Whether neighbours in memory lie down a column, and how many move at once. Axes come as (size, stride)."""
-    downwards = row[1] == 1 and (column[1] != 1 or column[0] == 1)
-    (size, stride), (_, across) = (row, column) if downwards else (column, row)
-    return downwards, math.gcd(aligned or 1, size, across, *others) if stride == 1 else 1
 
 
 @triton.jit
@@ -138,6 +207,9 @@ def block_product_kernel(
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
     SWAPPED: tl.constexpr,
+    FETCHED: tl.constexpr,
+    CHECKS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
     PRECISION: tl.constexpr,
     ACROSS: tl.constexpr,
     OUT_DOWN: tl.constexpr,
@@ -149,43 +221,58 @@ def block_product_kernel(
     VALUES_DOWN: tl.constexpr,
     VALUES_VECTOR: tl.constexpr,
 ) -> None:
-    block_rows, stored = pattern
+    program = check_pattern(offsets, indices, pattern) if CHECKS else tl.program_id(0)
+    if program < 0:
+        return
+    _, block_rows, block_columns, stored = pattern
     batch_sizes, in_batches = batches
     width, group, column_sizes, in_columns = columns
     out_stride, dense_stride, bias_stride, block_stride, row_stride, term_stride = strides
     PARTS: tl.constexpr = (BLOCK_HEIGHT + HEIGHT - 1) // HEIGHT
-    batch_number, part, strip = _find_tile(block_rows * PARTS, tl.cdiv(width, WIDTH), group)
+    batch_number, part, strip = _find_tile(program, block_rows * PARTS, tl.cdiv(width, WIDTH), group)
     batch, block_row = unravel(batch_number, batch_sizes), part // PARTS
     row = part % PARTS * HEIGHT + tl.arange(0, HEIGHT)
     in_block = tl.full([HEIGHT], True, tl.int1) if BLOCK_HEIGHT % HEIGHT == 0 else row < BLOCK_HEIGHT
     column_number = strip * WIDTH + tl.arange(0, WIDTH)
     column, in_width = unravel(column_number, column_sizes), column_number < width // ACROSS * ACROSS
 
+    wait_for_previous(OVERLAPS and order is not None)
     pattern_number = dot(batch, in_batches[4])
     offsets += pattern_number * (block_rows + 1) + block_row
     start = tl.load(offsets, mask=stored > 0, other=0).to(stored.dtype)
-    count = tl.load(offsets + 1, mask=stored > 0, other=0).to(stored.dtype) - start
+    end = tl.load(offsets + 1, mask=stored > 0, other=0).to(stored.dtype)
+    start, end = _clamp(start, stored), _clamp(end, stored)
+    count = end - start
     indices += pattern_number * stored + start
     if order is not None:
         order += pattern_number * stored + start
-    values += dot(batch, in_batches[3])
-    dense += dot(batch, in_batches[1])
+    if not FETCHED:
+        values += dot(batch, in_batches[3])
+        dense += dot(batch, in_batches[1])
     dense_columns = dot(column, in_columns[1])
 
     SUM: tl.constexpr = tl.float64 if out.dtype.element_ty == tl.float64 else tl.float32
     total = tl.zeros([WIDTH, HEIGHT] if SWAPPED else [HEIGHT, WIDTH], SUM)
     index, place = _find_blocks(indices, order, start, count, 0, BLOCK_WIDTH, DEPTH)
     for step in range(0, count * BLOCK_WIDTH, DEPTH):
-        term = tl.arange(0, DEPTH)
-        live = tl.full([DEPTH], True, tl.int1) if BLOCK_WIDTH % DEPTH == 0 else step + term < count * BLOCK_WIDTH
-        if BLOCK_WIDTH % DEPTH == 0:
-            term += step % BLOCK_WIDTH
+        if FETCHED:  # a descriptor keeps a bad index inside the matrix
+            top, first = part % PARTS * HEIGHT, step % BLOCK_WIDTH
+            if VALUES_DOWN:
+                left = fetch_tile(values, top, place * BLOCK_WIDTH + first, VALUES_DOWN)
+            else:
+                left = fetch_tile(values, place * BLOCK_HEIGHT + top, first, VALUES_DOWN)
+            right = fetch_tile(dense, index * BLOCK_WIDTH + first, strip * WIDTH, DENSE_DOWN)
         else:
-            term = (term if DEPTH % BLOCK_WIDTH == 0 else step + term) % BLOCK_WIDTH
-        terms = place * block_stride + term * term_stride
-        left = _load(values, row * row_stride, terms, in_block, live, VALUES_DOWN, VALUES_VECTOR)
-        terms = (index * BLOCK_WIDTH + term) * dense_stride
-        right = _load(dense, terms, dense_columns, live, in_width, DENSE_DOWN, DENSE_VECTOR)
+            term = tl.arange(0, DEPTH)
+            live = tl.full([DEPTH], True, tl.int1) if BLOCK_WIDTH % DEPTH == 0 else step + term < count * BLOCK_WIDTH
+            if BLOCK_WIDTH % DEPTH == 0:
+                term += step % BLOCK_WIDTH
+            else:
+                term = (term if DEPTH % BLOCK_WIDTH == 0 else step + term) % BLOCK_WIDTH
+            terms = place * block_stride + term * term_stride
+            left = load_tile(values, row * row_stride, terms, in_block, live, VALUES_DOWN, VALUES_VECTOR)
+            terms = (_clamp(index, block_columns - 1) * BLOCK_WIDTH + term) * dense_stride
+            right = load_tile(dense, terms, dense_columns, live, in_width, DENSE_DOWN, DENSE_VECTOR)
         if SWAPPED:
             total = tl.dot(tl.trans(right), tl.trans(left), total, input_precision=PRECISION, out_dtype=SUM)
         else:
@@ -197,22 +284,37 @@ def block_product_kernel(
     row += block_row * BLOCK_HEIGHT
     if bias is not None:
         bias += dot(batch, in_batches[2])
-        added = _load(bias, row * bias_stride, dot(column, in_columns[2]), in_block, in_width, BIAS_DOWN, BIAS_VECTOR)
+        added = load_tile(
+            bias, row * bias_stride, dot(column, in_columns[2]), in_block, in_width, BIAS_DOWN, BIAS_VECTOR
+        )
         result += added.to(SUM) * from_bits(beta, SUM)
     out += dot(batch, in_batches[0])
-    places, mask = _places(out, row * out_stride, dot(column, in_columns[0]), in_block, in_width, OUT_DOWN, OUT_VECTOR)
+    places, mask = tile_places(
+        out, row * out_stride, dot(column, in_columns[0]), in_block, in_width, OUT_DOWN, OUT_VECTOR
+    )
+    wait_for_previous(OVERLAPS and order is None)
     rounded = result.to(out.dtype.element_ty)
     tl.store(places, tl.trans(rounded) if OUT_DOWN else rounded, mask=mask)
 
 
 @triton.jit
-def _find_tile(parts: tl.tensor, strips: tl.tensor, group: tl.tensor) -> tl.tuple:
+def _clamp(number: tl.tensor, most: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(number, 0), most)
+
+
+@triton.jit
+def _find_tile(program: tl.tensor, parts: tl.tensor, strips: tl.tensor, group: tl.tensor) -> tl.tuple:
     """This program's batch, part and strip. A group of strips stays in the cache until every part has met it."""
-    batch, number = tl.program_id(0) // (parts * strips), tl.program_id(0) % (parts * strips)
-    first_strip = number // (parts * group) * group
-    number -= first_strip * parts
-    size = tl.minimum(strips - first_strip, group)
-    return batch, number // size, first_strip + number % size
+    batch, number = tl.cast(0, parts.dtype), program.to(parts.dtype)
+    if program >= parts * strips:  # a large tile's program has its processor to itself, so each division shows
+        batch, number = program // (parts * strips), program % (parts * strips)
+    part, strip = number % parts, number // parts
+    if group > 1:
+        first_strip = strip // group * group
+        number -= first_strip * parts
+        size = tl.minimum(strips - first_strip, group)
+        part, strip = number // size, first_strip + number % size
+    return batch, part, strip
 
 
 @triton.jit
@@ -229,37 +331,3 @@ def _find_blocks(
     block = (step if BLOCK_WIDTH % DEPTH == 0 else step + tl.arange(0, DEPTH)) // BLOCK_WIDTH
     place = start + block if order is None else tl.load(order + block, mask=block < count, other=0)
     return tl.load(indices + block, mask=block < count, other=0).to(count.dtype), place.to(count.dtype)
-
-
-@triton.jit
-def _places(
-    base: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    live_rows: tl.tensor,
-    live_columns: tl.tensor,
-    DOWN: tl.constexpr,
-    VECTOR: tl.constexpr,
-) -> tl.tuple:
-    """Pointers to a tile and their mask, transposed if DOWN, so that vectors lie along the last axis."""
-    if DOWN:
-        offsets, mask = columns[:, None] + rows[None, :], live_columns[:, None] & live_rows[None, :]
-    else:
-        offsets, mask = rows[:, None] + columns[None, :], live_rows[:, None] & live_columns[None, :]
-    BYTES: tl.constexpr = VECTOR * base.dtype.element_ty.primitive_bitwidth // 8
-    return tl.max_contiguous(tl.multiple_of(base + offsets, [1, BYTES]), [1, VECTOR]), mask
-
-
-@triton.jit
-def _load(
-    base: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    live_rows: tl.tensor,
-    live_columns: tl.tensor,
-    DOWN: tl.constexpr,
-    VECTOR: tl.constexpr,
-) -> tl.tensor:
-    places, mask = _places(base, rows, columns, live_rows, live_columns, DOWN, VECTOR)
-    tile = tl.load(places, mask=mask, other=0)
-    return tl.trans(tile) if DOWN else tile

@@ -9,7 +9,8 @@ from ..runtime.layout import ceil_div, ceil_pow2
 
 SHORTEST_SIDE = 16  # of a `tl.dot`
 MATRIX_UNIT_ROWS = 64  # Hopper's matrix instruction takes no fewer
-MOST_STAGES = 8
+FETCHED_STAGES, MOST_STAGES = 4, 8
+CACHE_SHARE = 3  # the dense strips in use get a third of the L2 cache, and so may the blocks
 
 
 class Shape(NamedTuple):
@@ -19,8 +20,10 @@ class Shape(NamedTuple):
     block: tuple[int, int]
     block_rows: int  # over all batches
     width: int  # dense columns
+    stored: int  # blocks, over all batches
     on_matrix_unit: bool
     in_vectors: bool  # whether both factors can be read 16 bytes at a time
+    is_plain: bool = False  # whether descriptors can hold both factors
 
 
 class Tile(NamedTuple):
@@ -30,6 +33,7 @@ class Tile(NamedTuple):
     swapped: bool  # whether the transposed tile is computed, so that dense columns fill the matrix unit's long side
     warps: int
     stages: int
+    fetched: bool = False  # whether the copy engine reads the factors
 
     def programs(self, shape: Shape) -> int:
         return shape.block_rows * ceil_div(shape.block[0], self.height) * ceil_div(shape.width, self.width)
@@ -65,11 +69,43 @@ def choose_tile(shape: Shape, card: Hardware) -> Tile:
     room, resident = card.shared_bytes, ceil_div(tile.programs(shape), card.processors)
     if is_fast and resident <= 2 and tile.height + tile.width <= 128:  # only its own loads can hide their latency
         room, tile = room // resident - 1024, tile._replace(depth=256 // itemsize, stages=MOST_STAGES)
+    if is_fast and card.is_hopper and shape.is_plain and itemsize == 2:
+        tile = _fetched(shape, tile, card)
 
     while (fitting := room // ((tile.height + tile.width) * tile.depth * itemsize)) < min(tile.stages, 3):
         is_deep = tile.depth > SHORTEST_SIDE
         tile = tile._replace(depth=tile.depth // 2) if is_deep else tile._replace(width=tile.width // 2)
     return tile._replace(stages=min(tile.stages, fitting))
+
+
+def _fetched(shape: Shape, tile: Tile, card: Hardware) -> Tile:
+    """The copy engine takes one block at a time, so a tile that needs several narrow ones in a step stays as it is."""
+    depth, stages = min(tile.depth, MATRIX_UNIT_ROWS), max(tile.stages, FETCHED_STAGES)
+    if shape.block[0] % tile.height or shape.block[1] % depth:
+        return tile
+    if tile.programs(shape) <= card.processors:
+        stages = MOST_STAGES
+    elif card.shared_bytes // 4 // ((tile.height + tile.width) * depth * shape.dtype.itemsize) == stages - 1:
+        stages -= 1  # which lets four programs share a processor
+    swapped = tile.height < min(tile.width, MATRIX_UNIT_ROWS)
+    return Tile(tile.height, tile.width, depth, swapped, max(tile.warps, 4), stages, fetched=True)
+
+
+def bears_asserts(shape: Shape, tile: Tile, card: Hardware) -> bool:
+    """Beside a device-side assert, the assembler makes Hopper's matrix instructions wait for one another.
+
+    A small tile waits for its reads in any case.
+    """
+    uses_them = card.is_hopper and shape.on_matrix_unit and (tile.swapped or tile.height >= MATRIX_UNIT_ROWS)
+    return not uses_them or tile.height + tile.width <= 128
+
+
+def strips_in_a_group(shape: Shape, tile: Tile, depth: int, card: Hardware) -> int:
+    """Each group reads all blocks anew. Where the cache holds those, a lone strip gets going sooner."""
+    room = card.cache_bytes // CACHE_SHARE // shape.dtype.itemsize
+    if shape.stored * shape.block[0] * shape.block[1] <= room:
+        return 1
+    return max(1, min(room // (depth * tile.width), ceil_div(shape.width, tile.width)))
 
 
 def _resized(shape: Shape, height: int, width: int, depth: int, stages: int) -> Tile:

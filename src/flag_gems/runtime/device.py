@@ -45,6 +45,7 @@ class Hardware:
     has_ptx: bool = False
     shared_bytes: int = 48 << 10  # what Triton may use for one program
     warp_size: int = 32
+    is_hopper: bool = False  # later cards have a copy engine and early starts too, but are untried
 
 
 # Programs run one after another in the interpreter, so ask for few of them.
@@ -61,4 +62,5 @@ def _card(where: torch.device) -> Hardware:  # pragma: no cover - asks a GPU
     is_nvidia = vendor_name == "nvidia"
     shared = card.shared_memory_per_block_optin if is_nvidia else card.shared_memory_per_block
     scratchpad = shared - TRITONS_OWN_SHARED_BYTES if HAS_SCRATCHPAD else 0
-    return Hardware(card.multi_processor_count, card.L2_cache_size, scratchpad, is_nvidia, shared, card.warp_size)
+    sizes = card.multi_processor_count, card.L2_cache_size, scratchpad
+    return Hardware(*sizes, is_nvidia, shared, card.warp_size, is_hopper=is_nvidia and card.major == 9)

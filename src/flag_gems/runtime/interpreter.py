@@ -16,6 +16,7 @@ from triton.runtime import interpreter
 from triton.runtime.errors import InterpreterError
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, interpreter_builder
 
+from .copy_engine import Tiled
 from .launch import Call
 
 # The interpreter keeps the running program's id in a global.
@@ -47,6 +48,8 @@ def _operand(value: Any, kind: Any) -> Any:
         return tuple(map(_operand, value, kind))
     if kind is None:
         return None
+    if type(kind) is Tiled:
+        return interpreter._implicit_cvt(kind.describe(value))
     if kind is int:
         return _scalar(value, tl.int64)
     pointer = tl.pointer_type(getattr(tl, str(kind).removeprefix("torch.")))

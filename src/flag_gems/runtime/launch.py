@@ -1,22 +1,15 @@
-"""Compiles a kernel once for all lengths, and launches it with as little host time as possible."""
+"""Launches a kernel with as little host time as possible."""
 
-import copy
 import functools
+import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-import triton
 
-from .device import (
-    GPU_COUNT,
-    INTERPRETED,
-    KNOWN_TRITON,
-    TRITON_RELEASE,
-    hardware,
-    vendor_name,
-)
+from . import compiler
+from .copy_engine import Tiled, arguments_of, tiled_places
+from .device import GPU_COUNT, INTERPRETED, KNOWN_TRITON, TRITON_RELEASE, vendor_name
 from .layout import Layout, ceil_div
 
 Launch = Callable[..., None]
@@ -33,7 +26,7 @@ class Call(NamedTuple):
     kernel: Any
     programs: int
     # What each launch passes, nested as the kernel takes it: a dtype stands for an address, `int` for 64 bits,
-    # and None for an operand that this variant lacks.
+    # `Tiled` for an address that the kernel gets as a descriptor, and None for an operand that this variant lacks.
     operands: tuple[Any, ...]
     # Integers, tuples of them and None. Integers never cause a compilation, whatever their values.
     scalars: tuple[Any, ...]
@@ -44,10 +37,18 @@ class Call(NamedTuple):
     scratchpad: int = 0  # bytes for `shared_memory`, a multiple of 16
     registers: int | None = None  # a thread's allowance on NVIDIA; by default the assembler saves them
     stages: int | None = None  # how many steps of a loop around `tl.dot` have their loads in flight
+    starts_early: bool = False  # whether it may start once the launch before it has called `let_next_start`
 
     @property
     def wide(self) -> bool:
         return self.reach >= INT32_REACH
+
+    @property
+    def variant(self) -> compiler.Variant:
+        operands = tuple([item.of_any_size() if type(item) is Tiled else item for item in self.operands])
+        scalars = compiler.scalar_stand_ins(self.scalars, compiler.ANY_INT64 if self.wide else compiler.ANY_INT32)
+        stand_ins = compiler.operand_stand_ins(operands) + scalars + self.constants
+        return compiler.Variant(self.kernel, stand_ins, self.warps, self.registers, self.stages, self.starts_early)
 
 
 def bind(call: Call, where: torch.device) -> Launch:
@@ -60,14 +61,22 @@ def bind(call: Call, where: torch.device) -> Launch:
 
 
 def _bind_compiled(call: Call, where: torch.device) -> Launch:  # pragma: no cover - needs a GPU's stream
-    index, programs, tail = where.index, call.programs, call.scalars + call.constants
-    compiled = _load(index, call.kernel, _stand_ins(call), call.warps, call.registers, call.stages)
-    if call.scratchpad and compiled.metadata.shared + call.scratchpad + 16 > ORDINARY_SHARED_BYTES:
-        compiled = _load_with_all_shared_memory(compiled, where)
-    start, head = _entry_point(compiled, call.scratchpad)
+    index, programs, tail, variant = where.index, call.programs, call.scalars + call.constants, call.variant
     current_stream = torch._C._cuda_getCurrentRawStream
+    compiler.announce(variant, index)
+    entry = None
+
+    def enter() -> tuple[Launch, tuple[Any, ...]]:
+        """Waits for the first launch, by when the whole plan has announced its kernels."""
+        nonlocal entry
+        compiled = compiler.load(variant, index)
+        if call.scratchpad and compiled.metadata.shared + call.scratchpad + 16 > ORDINARY_SHARED_BYTES:
+            compiled = compiler.load_with_all_shared_memory(compiled, where)
+        entry = _entry_point(compiled, call)
+        return entry
 
     def launch(*operands: Any) -> None:
+        start, head = entry or enter()
         start(programs, 1, 1, current_stream(index), *head, *operands, *tail)
 
     return _on_device(launch, index)
@@ -87,11 +96,6 @@ def allocator(layout: Layout) -> Callable[[], torch.Tensor]:
     return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=where)
 
 
-def compile_call(call: Call) -> Any:
-    """Compiles the call for Triton's active target, without running it."""
-    return _compile(call.kernel, _stand_ins(call), call.warps, call.registers, call.stages)
-
-
 def _on_device(function: Callable[..., Any], index: int) -> Callable[..., Any]:  # pragma: no cover - picks a GPU
     if GPU_COUNT == 1:
         return function
@@ -106,75 +110,44 @@ def _on_device(function: Callable[..., Any], index: int) -> Callable[..., Any]: 
     return guarded
 
 
-@dataclass(frozen=True)
-class _UnalignedPointer:
-    """Kernels state alignment themselves, where their plan has checked it."""
-
-    dtype: torch.dtype
-
-    def data_ptr(self) -> int:
-        return 1
-
-
-# Triton compiles anew for integers that are 1 or multiples of 16, and do_not_specialize
-# does not reach into tuples. So it is shown these values, and launched with the real ones.
-_ANY_INT32, _ANY_INT64 = 3, 2**32 + 3
-
-
-@functools.cache
-def _operand_stand_in(operand: Any) -> Any:
-    if type(operand) is tuple:
-        return tuple(map(_operand_stand_in, operand))
-    return None if operand is None else _ANY_INT64 if operand is int else _UnalignedPointer(operand)
-
-
-def _scalar_stand_ins(scalars: tuple[Any, ...], value: int) -> tuple[Any, ...]:
-    return tuple([value if type(item) is int else item and _scalar_stand_ins(item, value) for item in scalars])
-
-
-def _stand_ins(call: Call) -> tuple[Any, ...]:
-    scalars = _scalar_stand_ins(call.scalars, _ANY_INT64 if call.wide else _ANY_INT32)
-    return _operand_stand_in(call.operands) + scalars + call.constants
-
-
-def _compile(kernel: Any, stand_ins: tuple[Any, ...], warps: int, registers: int | None, stages: int | None) -> Any:
-    is_nvidia = triton.runtime.driver.active.get_current_target().backend == "cuda"
-    options = {"num_warps": warps, "maxnreg": registers} if is_nvidia else {"num_warps": warps}
-    if stages:
-        options["num_stages"] = stages
-    # Device asserts need debug; the overflow checks that come with it cost time.
-    return kernel.warmup(*stand_ins, grid=(1,), debug=True, sanitize_overflow=False, enable_fp_fusion=True, **options)
-
-
-@functools.cache
-def _load(index: int, kernel: Any, stand_ins: tuple[Any, ...], *options: Any) -> Any:  # pragma: no cover - onto a GPU
-    with torch.cuda.device(index):
-        compiled = _compile(kernel, stand_ins, *options)
-        if KNOWN_TRITON:
-            compiled._init_handles()
-        return compiled
-
-
-@functools.cache
-def _load_with_all_shared_memory(compiled: Any, where: torch.device) -> Any:  # pragma: no cover - onto a GPU
-    second = copy.copy(compiled)
-    second.module = None
-    second.metadata = compiled.metadata._replace(shared=hardware(where).scratchpad_bytes)
-    with torch.cuda.device(where):
-        second._init_handles()
-    return second
-
-
-def _entry_point(compiled: Any, scratchpad: int) -> tuple[Launch, tuple[Any, ...]]:  # pragma: no cover - on a GPU
+def _entry_point(compiled: Any, call: Call) -> tuple[Launch, tuple[Any, ...]]:  # pragma: no cover - on a GPU
     """The cheapest known way into a kernel, and the arguments that it takes after the grid and the stream."""
-    if not KNOWN_TRITON:
-        return lambda x, y, z, stream, *arguments: compiled[x, y, z](*arguments, stream=stream), ()
-    run, metadata = compiled.run, compiled.packed_metadata
-    if scratchpad:
-        warps, clusters, own_bytes = metadata
-        metadata = (warps, clusters, ceil_div(own_bytes, 16) * 16 + scratchpad)
-    no_hooks = (None, None, None)
-    if TRITON_RELEASE == (3, 6) and vendor_name == "nvidia" and not run.profile_scratch_size:
-        flags = (run.launch_cooperative_grid, run.launch_pdl)
-        return run.launch, (compiled.function, *flags, None, None, metadata, *no_hooks)
-    return run, (compiled.function, metadata, *no_hooks)
+    tiled, encoded_for = tiled_places(call.operands), None
+    head: tuple[Any, ...] = ()
+    if KNOWN_TRITON:
+        start = run = compiled.run
+        metadata = compiled.packed_metadata
+        if call.scratchpad:
+            warps, clusters, own_bytes = metadata
+            metadata = (warps, clusters, ceil_div(own_bytes, 16) * 16 + call.scratchpad)
+        no_hooks = (None, None, None)
+        head = (compiled.function, metadata, *no_hooks)
+        if TRITON_RELEASE == (3, 6) and vendor_name == "nvidia" and not run.profile_scratch_size:
+            flags = (run.launch_cooperative_grid, run.launch_pdl)
+            start, head = run.launch, (compiled.function, *flags, None, None, metadata, *no_hooks)
+            if tiled:
+                start, encoded_for = _without_encoding(start), compiled
+    else:
+        start = functools.partial(_launch_publicly, compiled)
+    if not tiled:
+        return start, head
+    last_first = [(4 + len(head) + place, kind, number) for number, (place, kind) in enumerate(tiled)][::-1]
+
+    def with_descriptors(*given: Any) -> None:
+        arguments = list(given)
+        torch._C._cuda_isCurrentStreamCapturing()  # gives a new thread the context that encoding a descriptor needs
+        for place, kind, number in last_first:
+            arguments[place : place + 1] = arguments_of(kind, given[place], encoded_for, number)
+        start(*arguments)
+
+    return with_descriptors, head
+
+
+def _launch_publicly(compiled: Any, *arguments: Any) -> None:  # pragma: no cover - on a GPU
+    compiled[arguments[:3]](*arguments[4:], stream=arguments[3])
+
+
+@functools.cache
+def _without_encoding(launcher: Launch) -> Any:  # pragma: no cover - on a GPU
+    """Triton 3.6 wraps its launcher in a function that encodes each descriptor anew."""
+    return inspect.getclosurevars(launcher).nonlocals["launcher"]

@@ -1,0 +1,55 @@
+"""Reads and writes tiles of a strided matrix, in vectors along whichever side is contiguous."""
+
+import math
+from collections.abc import Sequence
+
+import triton
+import triton.language as tl
+
+
+def run_of(row: tuple[int, int], column: tuple[int, int], others: Sequence[int], aligned: int) -> tuple[bool, int]:
+    """Whether neighbours in memory lie down a column, and how many move at once. Axes come as (size, stride)."""
+    downwards = row[1] == 1 and (column[1] != 1 or column[0] == 1)
+    (size, stride), (_, across) = (row, column) if downwards else (column, row)
+    return downwards, math.gcd(aligned or 1, size, across, *others) if stride == 1 else 1
+
+
+@triton.jit
+def tile_places(
+    base: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    live_rows: tl.tensor,
+    live_columns: tl.tensor,
+    DOWN: tl.constexpr,
+    VECTOR: tl.constexpr,
+) -> tl.tuple:
+    """Pointers to a tile and their mask, transposed if DOWN, so that vectors lie along the last axis."""
+    if DOWN:
+        offsets, mask = columns[:, None] + rows[None, :], live_columns[:, None] & live_rows[None, :]
+    else:
+        offsets, mask = rows[:, None] + columns[None, :], live_rows[:, None] & live_columns[None, :]
+    BYTES: tl.constexpr = VECTOR * base.dtype.element_ty.primitive_bitwidth // 8
+    return tl.max_contiguous(tl.multiple_of(base + offsets, [1, BYTES]), [1, VECTOR]), mask
+
+
+@triton.jit
+def load_tile(
+    base: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    live_rows: tl.tensor,
+    live_columns: tl.tensor,
+    DOWN: tl.constexpr,
+    VECTOR: tl.constexpr,
+) -> tl.tensor:
+    places, mask = tile_places(base, rows, columns, live_rows, live_columns, DOWN, VECTOR)
+    tile = tl.load(places, mask=mask, other=0)
+    return tl.trans(tile) if DOWN else tile
+
+
+@triton.jit
+def fetch_tile(descriptor: tl.tensor, row: tl.tensor, column: tl.tensor, DOWN: tl.constexpr) -> tl.tensor:
+    """Through the copy engine. If DOWN, the descriptor is that of the transposed matrix."""
+    row, column = tl.cast(row, tl.int32), tl.cast(column, tl.int32)
+    return tl.trans(descriptor.load([column, row])) if DOWN else descriptor.load([row, column])
