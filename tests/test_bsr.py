@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import flag_gems
-from flag_gems.kernels import block_columns, block_pattern, block_product, block_tiles
+from flag_gems.kernels import block_columns, block_pattern, block_product, block_steps, block_tiles
 from flag_gems.runtime import device, launch
 from flag_gems.runtime.copy_engine import Tiled
 
@@ -67,6 +67,24 @@ def test_the_tiles_of_a_large_product(block, launches, replan):
     assert launches[-1].programs == 3 * 2 * max(block[0] // 128, 1) + 1  # one checks the pattern
 
 
+@pytest.mark.parametrize(
+    ("side", "block_rows", "width", "height", "stages", "bears_asserts"),
+    [
+        (64, 100, 64, 64, 8, True),  # a processor for each program
+        (64, 101, 64, 32, 4, True),
+        (64, 201, 64, 64, 4, True),
+        (32, 100, 4096, 32, 3, False),  # four programs fit a processor
+        (128, 100, 4096, 128, 4, False),
+    ],
+)
+def test_tiles_of_the_copy_engine(side, block_rows, width, height, stages, bears_asserts):
+    card = device.Hardware(100, 1 << 22, 0, shared_bytes=227 << 10, is_hopper=True)
+    shape = block_tiles.Shape(torch.float16, (side, side), block_rows, width, 1000, True, True, is_plain=True)
+    tile = block_tiles.choose_tile(shape, card)
+    assert (tile.fetched, tile.height, tile.stages) == (True, height, stages)
+    assert block_tiles.bears_asserts(shape, tile, card) == bears_asserts
+
+
 @pytest.mark.parametrize(("stored", "strips"), [(2048, 1), (2049, 2)])
 def test_strips_are_grouped_where_the_cache_cannot_hold_the_blocks(stored, strips):
     card = device.Hardware(1, block_tiles.CACHE_SHARE << 20, 0)
@@ -90,7 +108,7 @@ def test_strips_are_grouped_where_the_cache_cannot_hold_the_blocks(stored, strip
     ],
 )
 def test_an_input_that_narrow_blocks_read_often_is_turned_first(is_turned, block, outputs, view, launches, replan):
-    replan.setattr(block_product, "LEAST_READ_BYTES", 1)
+    replan.setattr(block_steps, "LEAST_READ_BYTES", 1)
     weight = blocks((outputs, 80), (block, block), torch.bfloat16)
     assert_like_dense(functional.linear, view(data((72, 80), torch.bfloat16)), weight)
     assert ("turn_kernel" in launches.kernels) == is_turned

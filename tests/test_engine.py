@@ -178,6 +178,11 @@ def test_both_sides_of_the_choice_of_strategy(rows, width, count, dtype, strateg
         assert launches.kernels[-1] == LAST_KERNELS[strategy]
 
 
+def test_only_sums_of_few_large_rows_stay_atomic():
+    few = access(update.FEW_ROWS, 512, update.FEW_ROWS, torch.float32)
+    assert [update.choose_strategy(few, reduce, ordered=False) for reduce in ("add", "min")] == ["atomic", "sorted"]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("width", [1, 128])
 def test_scratch_grows_with_the_indices_and_not_with_the_table(width):

@@ -16,19 +16,14 @@ import triton.language as tl
 
 from ..runtime.copy_engine import Matrix, Tiled
 from ..runtime.device import hardware
-from ..runtime.launch import Call, Launch, allocator, bind
+from ..runtime.launch import Call, Launch, bind
 from ..runtime.layout import Layout
 from ..runtime.overlap import wait_for_previous
 from .access import VECTOR_BYTES, Axis, alignment_of, dot, merge_neighbours, strides_of, unravel
 from .atomics import from_bits
-from .block_columns import plan_transposition
 from .block_pattern import Pattern, check_pattern, plan_check
 from .block_tiles import Shape, bears_asserts, choose_tile, strips_in_a_group
 from .matrix_tiles import fetch_tile, load_tile, run_of, tile_places
-from .turn import plan_turn
-
-SHORT_RUN_BYTES = 32  # the L2 cache serves runs this short at half of its rate
-LEAST_REREADS, LEAST_READ_BYTES = 8, 1 << 20  # of the dense factor, and by each processor, for turning it to pay
 
 
 class Product(NamedTuple):
@@ -44,59 +39,11 @@ class Product(NamedTuple):
     low_address_bits: tuple[int, ...]  # of the four
 
 
-def plan_block_product(product: Product, tf32: bool) -> Launch:
-    """The launch takes the addresses of the four layouts, alpha's and beta's bits, and the pattern's two addresses."""
-    pattern, card = product.pattern, hardware(product.out.device)
-    if column := _columns_to_turn(product):
-        return _plan_with_dense_turned(product, column, tf32)
-    overlaps = card.is_hopper and card.has_ptx
-    if not product.by_column:
-        return _plan_by_row(product, pattern, None, tf32, overlaps)
-    if not pattern.stored:  # its offsets are never read
-        return _plan_by_row(product, pattern._replace(rows=pattern.columns, columns=pattern.rows), None, tf32, False)
-    pattern, transpose = plan_transposition(pattern, overlaps)
-    multiply = _plan_by_row(product, pattern, pattern.dtype, tf32, overlaps)
-
-    def launch(*operands: int) -> None:
-        _memory, *by_row = transpose(*operands[-2:])
-        multiply(*operands[:-2], *by_row)
-
-    return launch
-
-
-def _columns_to_turn(product: Product) -> Axis | None:
-    """The dense factor's columns, if narrow blocks would read it in many short runs, as they do a layer's input."""
-    dense, stored, (batches, columns) = product.dense, product.pattern.stored, _batches_and_columns(product)
-    depth, block_width, column = dense.shape[-2], product.values.shape[-1], columns[0]
-    run_bytes, vector = block_width * dense.dtype.itemsize, VECTOR_BYTES // dense.dtype.itemsize
-    is_one_matrix = batches[0].size == len(columns) == 1 and dense.strides[-2] == 1 and column.values > 0
-    in_vectors = not product.low_address_bits[1] and math.gcd(depth, column.size, column.values, vector) == vector
-    is_large = stored * run_bytes * column.size >= LEAST_READ_BYTES * hardware(dense.device).processors
-    pays = dense.dtype.itemsize == 2 and run_bytes <= SHORT_RUN_BYTES and stored * block_width >= LEAST_REREADS * depth
-    return column if is_one_matrix and in_vectors and is_large and pays else None
-
-
-def _plan_with_dense_turned(product: Product, column: Axis, tf32: bool) -> Launch:
-    dense, depth = product.dense, product.dense.shape[-2]
-    *batch_strides, _, last = [stride // column.values for stride in dense.strides]
-    multiply = plan_block_product(
-        product._replace(dense=dense._replace(strides=(*batch_strides, column.size, last))), tf32
-    )
-    allocate = allocator(Layout.contiguous((depth, column.size), dense.dtype, dense.device))
-    turn = plan_turn(depth, column.size, column.values, dense.dtype, dense.device)
-
-    def launch(out: int, dense: int, *others: int) -> None:
-        turned = allocate()
-        turn(turned.data_ptr(), dense)
-        multiply(out, turned.data_ptr(), *others)
-
-    return launch
-
-
-def _plan_by_row(product: Product, pattern: Pattern, order: torch.dtype | None, tf32: bool, overlaps: bool) -> Launch:
+def plan_by_row(product: Product, pattern: Pattern, order: torch.dtype | None, tf32: bool, overlaps: bool) -> Launch:
+    """With `order`, the dtype of a last operand that says where each block is stored, the pattern has been checked."""
     out, dense, values, dtype = product.out, product.dense, product.values, product.out.dtype
     layouts, block = (out, dense, product.bias or out, values), values.shape[-2:]
-    batches, columns = _batches_and_columns(product)
+    batches, columns = batches_and_columns(product)
     batch_count, width = math.prod([axis.size for axis in batches]), math.prod([axis.size for axis in columns])
 
     in_batches, in_columns = strides_of(batches), strides_of(columns)
@@ -123,32 +70,21 @@ def _plan_by_row(product: Product, pattern: Pattern, order: torch.dtype | None, 
     check = plan_check(pattern, overlaps) if is_unchecked and not checks else None
     overlaps = overlaps and bool(check or order)
 
-    right = left = dtype  # type: torch.dtype | Tiled
+    right: torch.dtype | Tiled = dtype
+    left = right
     if matrices and tile.fetched:
         right = Tiled(dtype, (tile.depth, tile.width), matrices[0])
         left = Tiled(dtype, (tile.height, tile.depth), matrices[1])
     operands = (dtype, right, product.bias and dtype, left, int, int, pattern.dtype, pattern.dtype, order)
+    group = strips_in_a_group(shape, tile, dense.shape[-2], card)
     scalars = (
         pattern[:4],
         (tuple([axis.size for axis in batches]), in_batches),
-        (
-            width,
-            strips_in_a_group(shape, tile, dense.shape[-2], card),
-            tuple([a.size for a in columns]),
-            in_columns[:3],
-        ),
+        (width, group, tuple([axis.size for axis in columns]), in_columns[:3]),
         (*[stride for _, stride in rows], *values.strides[-3:]),
     )
-    constants = (
-        *block,
-        *tile[:4],
-        tile.fetched,
-        checks,
-        overlaps,
-        "tf32" if tf32 else "ieee",
-        across,
-        *[item for run in runs for item in run],
-    )
+    manner = (tile.fetched, checks, overlaps, "tf32" if tf32 else "ieee")
+    constants = (*block, *tile[:4], *manner, across, *[item for run in runs for item in run])
     reach = max(*[layout.span for layout in layouts], pattern.reach * block[1], out.numel)
     programs = tile.programs(shape) + checks * pattern.checkers
     call = Call(block_product_kernel, programs, operands, scalars, constants, reach, tile.warps)
@@ -174,7 +110,7 @@ def _as_matrices(product: Product, column: Axis, dense_down: bool, values_down: 
     return (right, left) if is_stacked and left.fits_a_descriptor and right.fits_a_descriptor else None
 
 
-def _batches_and_columns(product: Product) -> tuple[list[Axis], list[Axis]]:
+def batches_and_columns(product: Product) -> tuple[list[Axis], list[Axis]]:
     """Axes with the strides of out, dense, bias, values and pattern. Batches that share a sparse factor are columns."""
     out, dense, bias = product.out, product.dense, product.bias or product.out
     columns = [Axis(out.shape[-1], out.strides[-1], dense.strides[-1], (bias.strides[-1], 0, 0))]

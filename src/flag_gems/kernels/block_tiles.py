@@ -85,6 +85,8 @@ def _fetched(shape: Shape, tile: Tile, card: Hardware) -> Tile:
         return tile
     if tile.programs(shape) <= card.processors:
         stages = MOST_STAGES
+    elif tile[:2] == (MATRIX_UNIT_ROWS,) * 2 and tile.programs(shape) <= 2 * card.processors:
+        tile, stages = tile._replace(height=tile.height // 2), FETCHED_STAGES  # the longest row decides, so share it
     elif card.shared_bytes // 4 // ((tile.height + tile.width) * depth * shape.dtype.itemsize) == stages - 1:
         stages -= 1  # which lets four programs share a processor
     swapped = tile.height < min(tile.width, MATRIX_UNIT_ROWS)

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ..kernels.atomics import computed_in
 from ..kernels.block_pattern import Pattern
-from ..kernels.block_product import Product, plan_block_product
+from ..kernels.block_product import Product
+from ..kernels.block_steps import plan_block_product
 from ..runtime.handoff import UnsupportedError
 from ..runtime.launch import Launch, allocator, skip
 from ..runtime.layout import Layout, broadcast_shape
