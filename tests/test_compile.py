@@ -32,7 +32,10 @@ def test_every_kernel_compiles(target):
     found = json.loads(done.stdout.splitlines()[-1])
     nvidia_only = ["radix_sort.py", "key_scan.py"] if target == "gfx942" else []  # AMD takes torch.sort instead
     source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py") if path.name not in nvidia_only)
-    assert found["kernels"] == sorted(re.findall(r"@triton\.jit\ndef (\w+_kernel)\(", source))
+    kernels = sorted(re.findall(r"@triton\.jit\ndef (\w+_kernel)\(", source))
+    if target != "sm_90":  # elsewhere a product always checks its own pattern
+        kernels.remove("check_kernel")
+    assert found["kernels"] == kernels
     if target == "sm_90":  # a lost alignment hint changes no result, only the speed
         atomics = r"(atom|red)\.global.*v4\.f32", r"(atom|red)\.global.*(v2\.bf16|bf16x2)"
         for wanted in (

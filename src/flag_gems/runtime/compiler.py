@@ -28,7 +28,6 @@ class Variant(NamedTuple):
     starts_early: bool
 
 
-_announced: set[tuple[Variant, int]] = set()
 _waiting: list[tuple[Variant, int]] = []
 
 
@@ -59,11 +58,10 @@ def compile_variant(variant: Variant) -> Any:
     return variant.kernel.warmup(*arguments, grid=(1,), **options)
 
 
+@functools.cache
 def announce(variant: Variant, gpu: int) -> None:  # pragma: no cover - for a GPU
     """The next `load` of any new kernel will compile this one too."""
-    if (variant, gpu) not in _announced:
-        _announced.add((variant, gpu))
-        _waiting.append((variant, gpu))
+    _waiting.append((variant, gpu))
 
 
 @functools.cache
