@@ -13,6 +13,7 @@ from flag_gems.registry import NAMES
 from .harness import Benchmark, Settings, read_shapes
 from .records import Record
 
+MODES = ("kernel", "device", "operator", "cudagraph")
 EARLIER_MODES = {"cuda": "kernel", "cpu": "operator"}
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in (torch.float16, torch.float32, torch.bfloat16)}
 
@@ -20,7 +21,7 @@ DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in (torch.float16, 
 def pytest_addoption(parser):
     add = parser.addoption
     add("--level", default="comprehensive", choices=["core", "comprehensive"], help="core runs fewer shapes")
-    add("--mode", default="kernel", choices=["kernel", "operator", "cudagraph", *EARLIER_MODES], help="what is timed")
+    add("--mode", default="kernel", choices=[*MODES, *EARLIER_MODES], help="what is timed")
     add("--warmup", default=1000, type=int, help="milliseconds of warm-up for each timing")
     add("--iter", default=100, type=int, help="milliseconds of measurement for each timing")
     add("--dtypes", action="append", choices=[*DTYPES, *map(str, DTYPES.values())], help="repeatable")

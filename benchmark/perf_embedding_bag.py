@@ -8,6 +8,7 @@ from .cases import Case, randn, zipf
 
 # Rows, width, bags, mean length of a bag, and whether lengths are unequal.
 SHAPES = [(10**6, 128, 16_384, 40), (10**6, 128, 16_384, 40, True), (10**6, 64, 262_144, 1), (1000, 64, 128, 10)]
+WITHOUT_BF16 = dict.fromkeys((torch.float16, torch.float32), SHAPES[::3])  # which native lacks for two gradients
 SMALL = [(6, 4, 3, 2, True)]
 
 
@@ -42,7 +43,8 @@ def test_embedding_bag_backward(bench, mode):
         arguments = randn(bags, width, dtype=dtype), index, *saved, rows, False, number, None
         return Case(torch.ops.aten._embedding_bag_dense_backward, arguments)
 
-    bench.run("embedding_bag", case, SHAPES[::3], small=SMALL, title=f"embedding_bag {mode} backward")
+    specs = WITHOUT_BF16 if mode == "max" else SHAPES[::3]
+    bench.run("embedding_bag", case, specs, small=SMALL, title=f"embedding_bag {mode} backward")
 
 
 @pytest.mark.embedding_bag_per_sample_weights_backward
@@ -53,5 +55,4 @@ def test_per_sample_weights_backward(bench):
         arguments = randn(bags, width, dtype=dtype), weight, index, offsets, bag_of, 0
         return Case(torch.ops.aten._embedding_bag_per_sample_weights_backward, arguments)
 
-    specs = dict.fromkeys((torch.float16, torch.float32), SHAPES[::3])
-    bench.run("embedding_bag", case, specs, small=SMALL, title="embedding_bag per-sample weights backward")
+    bench.run("embedding_bag", case, WITHOUT_BF16, small=SMALL, title="embedding_bag per-sample weights backward")

@@ -1,4 +1,4 @@
-"""Measurements on a GPU. Each of the three timers takes a function that returns the call, and gives milliseconds."""
+"""Measurements on a GPU. Each timer takes a function that returns the call, and gives milliseconds."""
 
 import statistics
 import time
@@ -10,12 +10,34 @@ import flag_gems
 
 AVAILABLE = flag_gems.device == "cuda"  # the interpreter's speed says nothing of a GPU's
 CALLS_IN_A_GRAPH = 10
+HEAD_START_CYCLES = 2_500_000  # over a millisecond, which is more than any operator's host time
 LONG_CALL_MS = 20  # such a call is a round by itself
 
 
 def kernel(prepare, warmup_ms, measure_ms):
-    """The median device time, with the L2 cache flushed before each call."""
+    """The median device time, with the L2 cache flushed before each call. A slow host shows in short calls."""
     return triton.testing.do_bench(prepare(), warmup=warmup_ms, rep=measure_ms, return_mode="median")
+
+
+def device(prepare, warmup_ms, measure_ms):
+    """As `kernel`, but the GPU idles until the host has queued the whole call."""
+    call, flushed = prepare(), torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
+
+    def times_for(milliseconds, least):
+        times, deadline = [], time.perf_counter() + milliseconds / 1e3
+        while len(times) < least or time.perf_counter() < deadline:
+            before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            flushed.zero_()
+            torch.cuda._sleep(HEAD_START_CYCLES)
+            before.record()
+            call()
+            after.record()
+            torch.cuda.synchronize()
+            times.append(before.elapsed_time(after))
+        return times
+
+    times_for(warmup_ms, least=1)
+    return statistics.median(times_for(measure_ms, least=3))
 
 
 def operator(prepare, warmup_ms, measure_ms):

@@ -7,7 +7,7 @@ from statistics import geometric_mean
 from .comparison import Comparison, Pair, Section
 from .records import Record
 
-TIMERS = {"kernel": "device time", "operator": "wall time", "cudagraph": "graph replays"}
+TIMERS = {"kernel": "device time", "device": "device time alone", "operator": "wall time", "cudagraph": "graph replays"}
 
 
 def report(comparison: Comparison) -> str:
