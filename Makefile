@@ -50,7 +50,7 @@ export:
 
 # Rewrites the manual's generated tables and its plot.
 figures:
-	@$(call with,dev) tools/pr_report.py docs/bsr.json --update docs/performance.md
+	@for record in docs/*.json; do $(call with,dev) tools/pr_report.py "$$record" --update docs/performance.md || exit; done
 	@$(call with,dev) tools/pr_report.py docs/bsr.json --only "bsr @ dense" --plot docs/bsr.svg >/dev/null
 
 # Needs a GPU. Without PyTorch's caching allocator, the sanitizer knows where each tensor ends.

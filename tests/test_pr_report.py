@@ -184,6 +184,25 @@ def test_a_page_is_updated_between_its_markers(report, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        (
+            "gather, *",
+            [["dtype", "Case"], ["`float16`", "`64x8, 0`"], ["`float32`", "`64x8, 0`"], ["", "Geometric mean"]],
+        ),
+        ("take, float16; g*16", [["Operator", "Case"], ["`take`", "`32x8, 0`"], ["`gather`", "`64x8, 0`"]]),
+    ],
+)
+def test_a_marker_joins_tables(report, tmp_path, names, expected):
+    both = record(row(0.2), dtypes=("float16", "float32"))
+    both["tables"] += record(row(0.1, 32), operator="take")["tables"]
+    (page := tmp_path / "page.md").write_text(f"<!-- after.json: {names} -->\n<!-- end -->")
+    assert report(both, None, "--update", page) == (0, "", "")
+    heading, _, *rows = cells(page.read_text())
+    assert [line[:2] for line in (heading, *rows)] == expected
+
+
+@pytest.mark.parametrize(
     ("text", "cause"),
     [
         ("<!-- after.json: gather, float16 -->\nprose\n<!-- other.json: a, b -->\n<!-- end -->", "no <!-- end -->"),

@@ -1,5 +1,6 @@
 """Keeps the tables in a page of the manual true to a committed record."""
 
+import fnmatch
 import re
 
 from .comparison import Comparison
@@ -8,15 +9,21 @@ from .records import RecordError
 
 
 def refill(page: str, record_name: str, comparison: Comparison) -> str:
-    """Rewrites what lies between each `<!-- RECORD_NAME: operator, dtype -->` and the next `<!-- end -->`."""
+    """Rewrites what lies between each `<!-- RECORD_NAME: operator, dtype -->` and the next `<!-- end -->`.
+
+    A marker may join tables: it names them with "; " between, or with wildcards.
+    """
     sections = {f"{section.table.operator}, {section.table.dtype}": section for section in comparison.sections}
 
     def filled(region: re.Match[str]) -> str:
-        if region[2] not in sections:
-            raise RecordError(f"{record_name} has no table of {region[2]}")
+        chosen = []
+        for wanted in [region[2]] if region[2] in sections else region[2].split("; "):
+            if not (names := [wanted] if wanted in sections else fnmatch.filter(sections, wanted)):
+                raise RecordError(f"{record_name} has no table of {wanted}")
+            chosen += [sections[name] for name in names]
         if region[3] != "<!-- end -->":
             raise RecordError(f"{region[1]} has no <!-- end -->")
-        return f"{region[1]}\n\n{tabulate(sections[region[2]])}\n\n{region[3]}"
+        return f"{region[1]}\n\n{tabulate(chosen)}\n\n{region[3]}"
 
     pattern = rf"(<!-- {re.escape(record_name)}: ([^\n]*?) -->).*?(<!--.*?-->|\Z)"
     page, count = re.subn(pattern, filled, page, flags=re.DOTALL)

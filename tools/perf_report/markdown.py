@@ -1,7 +1,7 @@
 """A comparison as a pull request's Performance section."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from statistics import geometric_mean
 
 from .comparison import Comparison, Pair, Section
@@ -20,7 +20,7 @@ def report(comparison: Comparison) -> str:
     for section in comparison.sections:
         table = section.table
         timer = TIMERS.get(table.mode) or as_text(table.mode)
-        parts += [f"#### {as_text(table.operator)}, {as_text(table.dtype)}, {timer}", tabulate(section, bool(before))]
+        parts += [f"#### {as_text(table.operator)}, {as_text(table.dtype)}, {timer}", tabulate([section], bool(before))]
     return "\n\n".join(parts) + "\n"
 
 
@@ -40,9 +40,13 @@ def doubts(comparison: Comparison) -> list[str]:
     return found
 
 
-def tabulate(section: Section, has_before: bool = False) -> str:
-    """Leaves out each column that would be empty."""
-    pairs = section.pairs
+def tabulate(sections: Sequence[Section], has_before: bool = False) -> str:
+    """One table. It leaves out each column that would be empty, and has a mean only for cases of one operator."""
+    pairs = [pair for section in sections for pair in section.pairs]
+    tables = [section.table for section in sections for _ in section.pairs]
+
+    def if_they_differ(names: list[str]) -> list[str]:
+        return [*map(as_text, names), ""] if len(set(names)) > 1 else []
 
     def column(figure: Callable[[Pair], float | None], style: Callable[[float], str], mean: bool = False) -> list[str]:
         figures = [figure(pair) for pair in pairs]
@@ -51,6 +55,8 @@ def tabulate(section: Section, has_before: bool = False) -> str:
         return ["" if value is None else style(value) for value in figures] + [last]
 
     columns = {
+        "Operator": if_they_differ([table.operator for table in tables]),
+        "dtype": if_they_differ([table.dtype for table in tables]),
         "Case": [as_text(pair.label) for pair in pairs] + ["Geometric mean"],
         "Native": column(lambda pair: pair.after.native_ms, _microseconds),
         "Before": column(lambda pair: pair.before.gems_ms if pair.before else None, _microseconds),
@@ -66,8 +72,9 @@ def tabulate(section: Section, has_before: bool = False) -> str:
         "Verdict": ["**regression**" if pair.regressed else "" for pair in pairs] + [""],
     }
     shown = {heading: cells for heading, cells in columns.items() if any(cells)}
-    rule = ["---" if heading in ("Case", "Verdict") else "---:" for heading in shown]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (shown, rule, *zip(*shown.values(), strict=True)))
+    rule = ["---" if heading in ("Operator", "dtype", "Case", "Verdict") else "---:" for heading in shown]
+    rows = list(zip(*shown.values(), strict=True))[: -1 if "Operator" in shown else None]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (shown, rule, *rows))
 
 
 def as_text(text: str) -> str:
