@@ -94,6 +94,8 @@ BAD_CALLS = {
         "at least one offset",
     ),
 }
+if DEVICE == "cpu":  # on a GPU, native stops at a device-side assert
+    BAD_CALLS["index_fill empty dim"] = (lambda x, i, s: x[:0].index_fill_(0, i[0], 1), "size 0")
 
 
 def operands():
