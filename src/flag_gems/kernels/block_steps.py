@@ -16,10 +16,9 @@ LEAST_REREADS, LEAST_READ_BYTES = 8, 1 << 20  # of the dense factor, and by each
 
 def plan_block_product(product: Product, tf32: bool) -> Launch:
     """The launch takes the addresses of the four layouts, alpha's and beta's bits, and the pattern's two addresses."""
-    pattern, card = product.pattern, hardware(product.out.device)
+    pattern, overlaps = product.pattern, hardware(product.out.device).overlaps_launches
     if column := _columns_to_turn(product):
         return _plan_with_dense_turned(product, column, tf32)
-    overlaps = card.is_hopper and card.has_ptx
     if not product.by_column:
         return plan_by_row(product, pattern, None, tf32, overlaps)
     if not pattern.stored:  # its offsets are never read

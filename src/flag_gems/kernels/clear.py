@@ -4,8 +4,10 @@ import torch
 import triton
 import triton.language as tl
 
+from ..runtime.device import hardware
 from ..runtime.launch import Call, Launch, bind
 from ..runtime.layout import Layout, ceil_div
+from ..runtime.overlap import let_next_start
 from .access import vectors
 
 CLEAR_BLOCK = tl.constexpr(8192)  # in 16-bit words
@@ -13,14 +15,14 @@ CLEAR_BLOCK = tl.constexpr(8192)  # in 16-bit words
 
 def plan_clear(table: Layout) -> Launch:
     """The launch takes the address of the table, whose size in bytes must be even."""
-    words = table.span_bytes // 2
-    return bind(
-        Call(clear_kernel, ceil_div(words, CLEAR_BLOCK.value), (torch.int16,), (words,), (), words), table.device
-    )
+    words, overlaps = table.span_bytes // 2, hardware(table.device).overlaps_launches
+    call = Call(clear_kernel, ceil_div(words, CLEAR_BLOCK.value), (torch.int16,), (words,), (overlaps,), words)
+    return bind(call, table.device)
 
 
 @triton.jit
-def clear_kernel(table: tl.tensor, words: tl.tensor) -> None:
+def clear_kernel(table: tl.tensor, words: tl.tensor, OVERLAPS: tl.constexpr) -> None:
+    let_next_start(OVERLAPS)
     clear(table, words, tl.program_id(0))
 
 

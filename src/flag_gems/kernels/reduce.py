@@ -33,8 +33,8 @@ def plan_reduce(access: Access, reduction: Reduction, starting_bits: int, ordere
     ordered = ordered or (mean and dtype.itemsize == 2)
     if choose_strategy(access, reduce, ordered) == "sorted" and (dtype.is_floating_point or not mean):
         return plan_segments(Rows.of(access), reduce, mean=mean, include_self=include_self)
-    reset = None if include_self else plan_write(access, None, from_scalar=True)
-    update = plan_update(access, reduce, ordered)
+    reset = None if include_self else plan_write(access, None, from_scalar=True, leads=True)
+    update = plan_update(access, reduce, ordered, follows=not include_self)
     average = _plan_average(Rows.of(access), include_self) if mean else None
 
     def launch(table: int, values: int, indices: tuple[int, ...], factor: None) -> None:
@@ -53,7 +53,7 @@ def _plan_average(rows: Rows, include_self: bool) -> Launch:
     counts = Layout.contiguous((rows.no_key,), rows.key_dtype, access.table.device)
     axes = tuple([axis._replace(table=axis.table // unit, values=0) for axis in rows.axes])
     indices = tuple([index._replace(step=index.step // unit) for index in access.indices])
-    count = plan_write(Access(counts, axes, indices, 1, access.wraps), "add", from_scalar=True)
+    count = plan_write(Access(counts, axes, indices, 1, access.wraps), "add", from_scalar=True, follows=True)
     allocate, clear = allocator(counts), plan_clear(counts)
 
     # The counts are walked as an index is: one for each row.

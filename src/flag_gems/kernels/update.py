@@ -49,14 +49,16 @@ def choose_strategy(access: Access, reduce: str | None, ordered: bool) -> str:
     return "private" if can_be_private and is_contended else "atomic"
 
 
-def plan_update(access: Access, reduce: str | None, ordered: bool, scaled: bool = False) -> Launch:
+def plan_update(
+    access: Access, reduce: str | None, ordered: bool, scaled: bool = False, follows: bool = False
+) -> Launch:
     """With `ordered`, results repeat bit for bit and the last write wins. The launch takes what `plan_write`'s does."""
     strategy = choose_strategy(access, reduce, ordered)
     if strategy == "sorted":
         return plan_in_order(Rows.of(access), reduce, scaled)
     if strategy == "private":
         return plan_private_sums(access, scaled)
-    return plan_write(access, reduce, scaled=scaled)
+    return plan_write(access, reduce, scaled=scaled, follows=follows)
 
 
 def plan_in_order(rows: Rows, reduce: str | None, scaled: bool = False, mean: bool = False) -> Launch:

@@ -9,26 +9,38 @@ import triton.language as tl
 from ..runtime.device import hardware
 from ..runtime.launch import Call, Launch, bind
 from ..runtime.layout import floor_pow2
+from ..runtime.overlap import let_next_start, wait_for_previous
 from .access import BITS, Access, assert_in_bounds, dot, look_up, tile, tile_position, vectors
 from .atomics import add_atomically, from_bits, merge_with_leaders, update_by_swapping, update_extreme, widen
 
 BLOCK, WARPS = 512, 4
 STRIP = 128
 MOST_LINES = 8
+FEW_TERMS = 4  # for each destination; up to here, over half of all terms are a new extreme
 CACHE_SHARE = 3  # with lines that filled half of the L2 cache, scattered indices took 30% longer
 
 
-def plan_write(access: Access, reduce: str | None, from_scalar: bool = False, scaled: bool = False) -> Launch:
+def plan_write(
+    access: Access,
+    reduce: str | None,
+    from_scalar: bool = False,
+    scaled: bool = False,
+    leads: bool = False,
+    follows: bool = False,
+) -> Launch:
     """`reduce` is None or one of reductions.py. Updates of one element happen in no fixed order.
 
     The launch takes the table's address, the values' address or a scalar's bits, a tuple of index addresses,
     and, if `scaled`, the bits of a factor for the values in `computed_in(dtype)`, or else None.
+    A write that `follows` a clear, or a write that `leads`, reads its indices and values while that one runs.
     """
     dtype = access.table.dtype
     method = _method(dtype, reduce)
     if reduce is None or dtype == torch.bool:
         dtype = BITS[dtype.itemsize]
-    if method not in ("set", "add", "extreme"):
+    # Extremes have no vector atomics. Vectors speed up their comparisons, but spread each atomic over more lines.
+    mostly_compares = method == "extreme" and access.positions > FEW_TERMS * access.destinations
+    if method not in ("set", "add") and not mostly_compares:
         access = access._replace(alignment=1)
     elif from_scalar:  # a scalar is as good as values that are laid out like the table's rows
         axes = [axis if any(axis.indices) else axis._replace(values=axis.table) for axis in access.axes]
@@ -40,10 +52,13 @@ def plan_write(access: Access, reduce: str | None, from_scalar: bool = False, sc
     tiling = tile(access, BLOCK, STRIP, lines)
     operands = (dtype, int if from_scalar else dtype, access.index_dtypes, int if scaled else None)
     scalars = (*tiling.scalars, access.table.span if method == "add" and dtype.itemsize == 2 else None)
-    constants = (method, reduce or "last", access.wraps, card.has_ptx, BLOCK, tiling.vector)
+    leads, follows = leads and card.overlaps_launches, follows and card.overlaps_launches
+    constants = (method, reduce or "last", access.wraps, card.has_ptx, leads, follows, BLOCK, tiling.vector)
+    # A few programs that follow another launch spend their time waiting, which more threads do side by side.
+    is_brief = follows and tiling.programs <= card.processors
     # For AMD cards, Triton 3.6 compiles an atomic_cas only if each thread has one element.
-    warps = BLOCK // card.warp_size if method == "swap" and not card.has_ptx else WARPS
-    call = Call(write_kernel, tiling.programs, operands, scalars, constants, access.reach, warps)
+    warps = BLOCK // card.warp_size if is_brief or (method == "swap" and not card.has_ptx) else WARPS
+    call = Call(write_kernel, tiling.programs, operands, scalars, constants, access.reach, warps, starts_early=follows)
     return bind(call, access.table.device)
 
 
@@ -71,9 +86,12 @@ def write_kernel(
     REDUCE: tl.constexpr,
     WRAP: tl.constexpr,
     PTX: tl.constexpr,
+    LEADS: tl.constexpr,
+    FOLLOWS: tl.constexpr,
     BLOCK: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
+    let_next_start(LEADS)
     position, live = tile_position(tiles, BLOCK)
     in_table, valid = look_up(indices, position, live, strides, lookups, WRAP)
     if not values.dtype.is_ptr():
@@ -85,6 +103,7 @@ def write_kernel(
         rows = (widen(rows) * from_bits(factor, widen(rows).dtype)).to(rows.dtype)
 
     places = vectors(table + in_table, VECTOR)
+    wait_for_previous(FOLLOWS)
     if METHOD == "set":
         tl.store(places, rows, mask=valid[:, None])
     elif METHOD == "or":

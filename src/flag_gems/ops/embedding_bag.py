@@ -226,7 +226,7 @@ def _plan_max_backward(
     out = gradient_layout("embedding_bag_backward", num_weights, grad, spare_rows=1)
     access = access_elements(out, 0, winners, grad, low_address_bits=1)._replace(wraps=True)
     clear = plan_clear(out) if out.numel else skip
-    return allocator(out), clear, plan_update(access, "add", ordered) if grad.numel else skip
+    return allocator(out), clear, plan_update(access, "add", ordered, follows=True) if grad.numel else skip
 
 
 def _embedding_bag_per_sample_weights_backward(

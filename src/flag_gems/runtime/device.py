@@ -47,6 +47,10 @@ class Hardware:
     warp_size: int = 32
     is_hopper: bool = False  # later cards have a copy engine and early starts too, but are untried
 
+    @property
+    def overlaps_launches(self) -> bool:
+        return self.is_hopper and self.has_ptx
+
 
 # Programs run one after another in the interpreter, so ask for few of them.
 INTERPRETER = Hardware(processors=2, cache_bytes=1 << 20, scratchpad_bytes=0)
