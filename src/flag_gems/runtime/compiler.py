@@ -3,14 +3,14 @@
 import contextlib
 import copy
 import functools
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
 import torch
 import triton
 
 from .copy_engine import Address, Tiled
-from .device import KNOWN_TRITON, hardware
+from .device import KNOWN_TRITON, TRITON_RELEASE, hardware, vendor_name
 
 # Triton compiles anew for integers that are 1 or multiples of 16, and do_not_specialize
 # does not reach into tuples. So it is shown these values, and launched with the real ones.
@@ -79,18 +79,37 @@ def _fill_tritons_caches() -> None:  # pragma: no cover - for a GPU
     """Whatever fails here fails again when its kernel is loaded."""
     from triton.runtime.cache import triton_key
 
-    def build(variant: Variant, gpu: int) -> None:
+    builds_launchers = TRITON_RELEASE == (3, 6) and vendor_name == "nvidia"
+
+    def compile_for(variant: Variant, gpu: int) -> None:
         with torch.cuda.device(gpu):
-            compiled = compile_variant(variant)
-        driver.launcher_cls(compiled.src, compiled.metadata)
+            compile_variant(variant)
 
     # A process that is ending starts no threads, and another thread may take what waits.
     with contextlib.suppress(RuntimeError, IndexError), ThreadPoolExecutor() as pool:
-        hashing = pool.submit(triton_key)  # Triton reads all of itself once, and meanwhile can build its driver
-        driver = triton.runtime.driver.active
-        hashing.result()
-        while _waiting:
-            pool.submit(build, *_waiting.pop())
+        taken = [_waiting.pop() for _ in range(len(_waiting))]
+        # Before its first compilation, Triton reads all of itself and builds its driver.
+        starting = [pool.submit(triton_key), pool.submit(lambda: triton.runtime.driver.active)]
+        for variant, _ in taken:
+            if builds_launchers and not any(type(item) is Tiled for item in variant.stand_ins):
+                pool.submit(_build_launcher, signature_of(variant))
+        wait(starting)
+        for variant, gpu in taken:
+            pool.submit(compile_for, variant, gpu)
+
+
+def _build_launcher(signature: dict[str, Any]) -> None:  # pragma: no cover - links with CUDA
+    """It is C, and takes as long to build as a small kernel."""
+    from triton.backends.nvidia import driver
+
+    source, paths = driver.make_launcher({}, signature, None), (driver.library_dirs(), driver.include_dirs)
+    driver.compile_module_from_src(source, "__triton_launcher", *paths, driver.libraries)
+
+
+def signature_of(variant: Variant) -> dict[str, Any]:
+    """As Triton will see it, for a kernel without descriptors."""
+    parameters = zip(variant.kernel.params, variant.stand_ins, strict=True)
+    return {p.name: "constexpr" if p.is_constexpr else triton.runtime.jit.mangle_type(item) for p, item in parameters}
 
 
 @functools.cache
