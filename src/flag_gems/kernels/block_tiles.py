@@ -35,6 +35,11 @@ class Tile(NamedTuple):
     stages: int
     fetched: bool = False  # whether the copy engine reads the factors
 
+    @property
+    def is_small(self) -> bool:
+        """Such a tile waits for its reads, not for its arithmetic."""
+        return self.height + self.width <= 128
+
     def programs(self, shape: Shape) -> int:
         return shape.block_rows * ceil_div(shape.block[0], self.height) * ceil_div(shape.width, self.width)
 
@@ -67,7 +72,7 @@ def choose_tile(shape: Shape, card: Hardware) -> Tile:
         sides = (tile.height, tile.width // 2) if narrows else (tile.height // 2, tile.width)
         tile = _resized(shape, *sides, tile.depth, tile.stages)
     room, resident = card.shared_bytes, ceil_div(tile.programs(shape), card.processors)
-    if is_fast and resident <= 2 and tile.height + tile.width <= 128:  # only its own loads can hide their latency
+    if is_fast and resident <= 2 and tile.is_small:  # only its own loads can hide their latency
         room, tile = room // resident - 1024, tile._replace(depth=256 // itemsize, stages=MOST_STAGES)
     if is_fast and card.is_hopper and shape.is_plain and itemsize == 2:
         tile = _fetched(shape, tile, card)
@@ -89,17 +94,13 @@ def _fetched(shape: Shape, tile: Tile, card: Hardware) -> Tile:
         tile, stages = tile._replace(height=tile.height // 2), FETCHED_STAGES  # the longest row decides, so share it
     elif card.shared_bytes // 4 // ((tile.height + tile.width) * depth * shape.dtype.itemsize) == stages - 1:
         stages -= 1  # which lets four programs share a processor
-    swapped = tile.height < min(tile.width, MATRIX_UNIT_ROWS)
-    return Tile(tile.height, tile.width, depth, swapped, max(tile.warps, 4), stages, fetched=True)
+    return _resized(shape, tile.height, tile.width, depth, stages)._replace(warps=max(tile.warps, 4), fetched=True)
 
 
 def bears_asserts(shape: Shape, tile: Tile, card: Hardware) -> bool:
-    """Beside a device-side assert, the assembler makes Hopper's matrix instructions wait for one another.
-
-    A small tile waits for its reads in any case.
-    """
+    """Beside a device-side assert, the assembler makes Hopper's matrix instructions wait for one another."""
     uses_them = card.is_hopper and shape.on_matrix_unit and (tile.swapped or tile.height >= MATRIX_UNIT_ROWS)
-    return not uses_them or tile.height + tile.width <= 128
+    return not uses_them or tile.is_small
 
 
 def strips_in_a_group(shape: Shape, tile: Tile, depth: int, card: Hardware) -> int:
