@@ -4,6 +4,7 @@ Compiling and interpreting cannot share a process, so test_compile.py runs this 
 """
 
 import json
+import re
 import sys
 
 import torch
@@ -11,7 +12,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from flag_gems import registry as ops
-from flag_gems.runtime import compiler, device, interpreter, launch
+from flag_gems.runtime import compiler, device, interpreter, launch, replay
+from flag_gems.runtime.copy_engine import tiled_places
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -98,6 +100,13 @@ def main(name):
 
     def compile_instead(call, *operands):
         compiled.append(compiler.compile_variant(call.variant))
+        if not tiled_places(call.operands):  # or else a launcher would be built in vain
+            assert compiler.signature_of(call.variant) == compiled[-1].src.signature
+            if is_nvidia:  # a replay passes these to the driver itself
+                declared = re.findall(
+                    r"\.param .*_kernel_param_\d+", compiled[-1].asm["ptx"].partition(".entry")[2].partition("{")[0]
+                )
+                assert len(declared) == len(replay.parameters_of(call, operands))
         if not any(kernel.name == compiled[-1].name for kernel in compiled[:-1]):
             compiled.append(compiler.compile_variant(call._replace(reach=2**40).variant))
         assert compiled[-1].metadata.shared <= SHARED_BYTES[name]

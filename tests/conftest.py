@@ -13,13 +13,16 @@ if not torch.cuda.device_count():
 
 import flag_gems
 from flag_gems.registry import NAMES
-from flag_gems.runtime import launch
+from flag_gems.runtime import launch, replay
 from flag_gems.runtime.plans import forget_plans
 
 ON_GPU = flag_gems.device == "cuda"
 TO_CPU = False
 QUICK_MODE = not ON_GPU
 ALL_SAMPLES = ON_GPU
+
+if not ON_GPU:  # calls pass through replay.c as on a GPU, though only test_replay.py gives it a kernel to launch
+    replay.AVAILABLE, replay._kernel = True, lambda call, where: None
 
 settings.register_profile(
     "seeded",
@@ -97,6 +100,7 @@ def launches(replan):
         run = bind(call, where)
         return lambda *operands: (seen.append(call), run(*operands))[1]
 
+    replan.setattr(replay, "_recipe", lambda *arguments: False)  # a replay would pass the spy by
     for module in _package_modules():
         if getattr(module, "bind", None) is bind:
             replan.setattr(module, "bind", spy)

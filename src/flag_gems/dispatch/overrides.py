@@ -1,5 +1,6 @@
 """Our entries in PyTorch's dispatcher, and the choice that they make on each call."""
 
+import logging
 import sys
 import warnings
 from collections import Counter
@@ -11,6 +12,7 @@ import torch
 
 from ..registry import NAMES, REGISTRY, Row
 from ..runtime.handoff import DecomposeError, UnsupportedError, hide_from_compile
+from ..runtime.replay import with_replays
 from .composites import entries_around_autograd
 
 
@@ -91,7 +93,8 @@ class Overrides:
             return native(keyset, *args, **kwargs)
 
         hide_from_compile(override)
-        return override
+        log = logging.getLogger(function.__module__)
+        return with_replays(override, row.overload, switch, log) if row.replays else override
 
 
 def _native_kernel(overload: str, key: str) -> Callable[..., Any]:

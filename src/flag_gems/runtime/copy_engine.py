@@ -61,6 +61,11 @@ def tiled_places(operands: Sequence[Any]) -> list[tuple[int, Tiled]]:
     return [(place, operand) for place, operand in enumerate(operands) if type(operand) is Tiled]
 
 
+def make_context_current() -> None:  # pragma: no cover - on a GPU
+    """Encoding a descriptor needs a CUDA context, which a new thread lacks."""
+    torch._C._cuda_isCurrentStreamCapturing()
+
+
 @functools.lru_cache(KEPT_DESCRIPTORS)
 def arguments_of(operand: Tiled, address: int, compiled: Any, number: int) -> list[Any]:  # pragma: no cover - on a GPU
     """What a launcher takes for a kernel's descriptor of this number. With `compiled`, Triton 3.6's innermost does."""
@@ -68,4 +73,5 @@ def arguments_of(operand: Tiled, address: int, compiled: Any, number: int) -> li
         return [operand.describe(address)]
     from triton.backends.nvidia.driver import make_tensordesc_arg
 
+    make_context_current()
     return list(make_tensordesc_arg(operand.describe(address), compiled.metadata.tensordesc_meta[number]))

@@ -1,14 +1,16 @@
 """Launches a kernel with as little host time as possible."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
 
 from . import compiler
-from .copy_engine import Tiled, arguments_of, tiled_places
+from .copy_engine import Tiled, arguments_of, make_context_current, tiled_places
 from .device import GPU_COUNT, INTERPRETED, KNOWN_TRITON, TRITON_RELEASE, vendor_name
 from .layout import Layout, ceil_div
 
@@ -51,13 +53,35 @@ class Call(NamedTuple):
         return compiler.Variant(self.kernel, stand_ins, self.warps, self.registers, self.stages, self.starts_early)
 
 
+_watched: ContextVar[list[tuple[Call, tuple[Any, ...]]] | None] = ContextVar("watched", default=None)
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[list[tuple[Call, tuple[Any, ...]]]]:
+    """Lists the calls that this thread launches, each with its operands."""
+    launched: list[tuple[Call, tuple[Any, ...]]] = []
+    before = _watched.set(launched)
+    try:
+        yield launched
+    finally:
+        _watched.reset(before)
+        if (outer := _watched.get()) is not None:
+            outer += launched
+
+
 def bind(call: Call, where: torch.device) -> Launch:
     """Returns a function that takes the call's operands and launches it on `where`'s current stream."""
     if INTERPRETED:
-        from .interpreter import interpret
-
-        return functools.partial(interpret, call)
+        return functools.partial(_interpret, call)
     return _bind_compiled(call, where)  # pragma: no cover - needs a GPU
+
+
+def _interpret(call: Call, *operands: Any) -> None:
+    from .interpreter import interpret
+
+    if (launched := _watched.get()) is not None:
+        launched.append((call, operands))
+    interpret(call, *operands)
 
 
 def _bind_compiled(call: Call, where: torch.device) -> Launch:  # pragma: no cover - needs a GPU's stream
@@ -69,17 +93,29 @@ def _bind_compiled(call: Call, where: torch.device) -> Launch:  # pragma: no cov
     def enter() -> tuple[Launch, tuple[Any, ...]]:
         """Waits for the first launch, by when the whole plan has announced its kernels."""
         nonlocal entry
-        compiled = compiler.load(variant, index)
-        if call.scratchpad and compiled.metadata.shared + call.scratchpad + 16 > ORDINARY_SHARED_BYTES:
-            compiled = compiler.load_with_all_shared_memory(compiled, where)
-        entry = _entry_point(compiled, call)
+        entry = _entry_point(load(call, variant, where), call)
         return entry
 
     def launch(*operands: Any) -> None:
         start, head = entry or enter()
+        if (launched := _watched.get()) is not None:
+            launched.append((call, operands))
         start(programs, 1, 1, current_stream(index), *head, *operands, *tail)
 
     return _on_device(launch, index)
+
+
+def load(call: Call, variant: compiler.Variant, where: torch.device) -> Any:  # pragma: no cover - onto a GPU
+    compiled = compiler.load(variant, where.index)
+    if call.scratchpad and shared_bytes(compiled, call) > ORDINARY_SHARED_BYTES:
+        return compiler.load_with_all_shared_memory(compiled, where)
+    return compiled
+
+
+def shared_bytes(compiled: Any, call: Call) -> int:  # pragma: no cover - of a compiled kernel
+    """Triton's own, and behind them the scratchpad."""
+    own_bytes = compiled.packed_metadata[2]
+    return ceil_div(own_bytes, 16) * 16 + call.scratchpad if call.scratchpad else own_bytes
 
 
 def skip(*operands: Any) -> None:
@@ -118,8 +154,7 @@ def _entry_point(compiled: Any, call: Call) -> tuple[Launch, tuple[Any, ...]]:  
         start = run = compiled.run
         metadata = compiled.packed_metadata
         if call.scratchpad:
-            warps, clusters, own_bytes = metadata
-            metadata = (warps, clusters, ceil_div(own_bytes, 16) * 16 + call.scratchpad)
+            metadata = (*metadata[:2], shared_bytes(compiled, call))
         no_hooks = (None, None, None)
         head = (compiled.function, metadata, *no_hooks)
         if TRITON_RELEASE == (3, 6) and vendor_name == "nvidia" and not run.profile_scratch_size:
@@ -135,7 +170,8 @@ def _entry_point(compiled: Any, call: Call) -> tuple[Launch, tuple[Any, ...]]:  
 
     def with_descriptors(*given: Any) -> None:
         arguments = list(given)
-        torch._C._cuda_isCurrentStreamCapturing()  # gives a new thread the context that encoding a descriptor needs
+        if encoded_for is None:  # the launcher will encode them
+            make_context_current()
         for place, kind, number in last_first:
             arguments[place : place + 1] = arguments_of(kind, given[place], encoded_for, number)
         start(*arguments)

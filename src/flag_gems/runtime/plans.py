@@ -49,8 +49,12 @@ def planner(build: Callable[..., T], screen: Callable[..., None] | None = None) 
         latest = _NO_CALL
         cached.cache_clear()
 
-    _clear_functions.append(clear)
+    forget_with_plans(clear)
     return plan
+
+
+def forget_with_plans(clear: Callable[[], None]) -> None:
+    _clear_functions.append(clear)
 
 
 def forget_plans() -> None:
