@@ -147,3 +147,11 @@ def test_a_graph_of_real_size(law, width, reduce):
     expected = by_rows(reduce, False)(x.clone(), index, src)
     with flag_gems.use_gems(strict=True):
         assert torch.equal(by_rows(reduce, False)(x, index, src), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("reduce", ["amax", "sum", "mean"])
+@pytest.mark.parametrize("rows", [1000, 2_000_000])
+def test_updates_wait_for_the_reset_that_they_overlap(reduce, rows):
+    x, index = torch.full((rows, 4), 9.0, device=DEVICE), torch.randperm(rows, device=DEVICE).repeat(2)
+    assert_like_native(by_rows(reduce, False), x, index, data((2 * rows, 4)))

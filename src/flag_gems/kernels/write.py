@@ -16,7 +16,6 @@ from .atomics import add_atomically, from_bits, merge_with_leaders, update_by_sw
 BLOCK, WARPS = 512, 4
 STRIP = 128
 MOST_LINES = 8
-FEW_TERMS = 4  # for each destination; up to here, over half of all terms are a new extreme
 CACHE_SHARE = 3  # with lines that filled half of the L2 cache, scattered indices took 30% longer
 
 
@@ -38,9 +37,7 @@ def plan_write(
     method = _method(dtype, reduce)
     if reduce is None or dtype == torch.bool:
         dtype = BITS[dtype.itemsize]
-    # Extremes have no vector atomics. Vectors speed up their comparisons, but spread each atomic over more lines.
-    mostly_compares = method == "extreme" and access.positions > FEW_TERMS * access.destinations
-    if method not in ("set", "add") and not mostly_compares:
+    if method not in ("set", "add"):  # the others' atomics are scalar, and faster where a warp's are adjacent
         access = access._replace(alignment=1)
     elif from_scalar:  # a scalar is as good as values that are laid out like the table's rows
         axes = [axis if any(axis.indices) else axis._replace(values=axis.table) for axis in access.axes]
