@@ -141,6 +141,27 @@ def test_the_copy_engine_in_every_orientation(block, lay_out, fetches):
             assert fetches()
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("block", "terms", "width", "lay_out", "tile"),
+    [
+        ((64, 64), 768, 504, torch.clone, (64, 512, 32)),
+        ((64, 64), 768, 504, column_major, (64, 512, 64)),
+        ((64, 32), 768, 504, column_major, (64, 512, 32)),
+        ((64, 64), 704, 504, torch.clone, (64, 256, 32)),
+        ((64, 64), 768, 520, torch.clone, (64, 256, 32)),  # a third strip would have no partner
+        ((32, 64), 768, 504, torch.clone, (32, 256, 64)),
+        ((32, 64), 704, 504, torch.clone, (32, 256, 32)),
+        ((32, 64), 64, 504, column_major, (32, 256, 64)),
+    ],
+)
+def test_long_rows_get_larger_tiles(block, terms, width, lay_out, tile, fetches, launches):
+    sparse, dense = blocks((2 * block[0], 2 * terms), block, torch.float16), data((2 * terms, width), torch.float16)
+    assert_like_dense(torch.addmm, data((width,), torch.float16), sparse, lay_out(dense))
+    assert fetches()
+    assert launches[-1].constants[2:5] == tile
+
+
 @pytest.mark.parametrize(
     ("is_fetched", "change"),
     [

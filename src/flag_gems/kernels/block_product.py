@@ -63,7 +63,7 @@ def plan_by_row(product: Product, pattern: Pattern, order: torch.dtype | None, t
     matrices = _as_matrices(product, columns[0], runs[1][0], runs[3][0]) if batch_count == len(columns) == 1 else None
     on_matrix_unit = tf32 or dtype.itemsize == 2
     sizes = (block[0], block[1]), batch_count * pattern.rows, width, batch_count * pattern.stored
-    shape = Shape(dtype, *sizes, on_matrix_unit, in_vectors, is_plain=bool(matrices))
+    shape = Shape(dtype, *sizes, on_matrix_unit, in_vectors, is_plain=bool(matrices), dense_down=runs[1][0])
     tile = choose_tile(shape, card)
     is_unchecked = order is None and pattern.stored > 0
     checks = is_unchecked and bears_asserts(shape, tile, card)

@@ -10,6 +10,7 @@ from ..runtime.layout import ceil_div, ceil_pow2
 SHORTEST_SIDE = 16  # of a `tl.dot`
 MATRIX_UNIT_ROWS = 64  # Hopper's matrix instruction takes no fewer
 FETCHED_STAGES, MOST_STAGES = 4, 8
+LONG_ROW = 768  # terms in each sum, on average, from which a program's start and end hardly count
 CACHE_SHARE = 3  # the dense strips in use get a third of the L2 cache, and so may the blocks
 
 
@@ -24,6 +25,7 @@ class Shape(NamedTuple):
     on_matrix_unit: bool
     in_vectors: bool  # whether both factors can be read 16 bytes at a time
     is_plain: bool = False  # whether descriptors can hold both factors
+    dense_down: bool = False  # whether the terms of a sum are neighbours in the dense factor, as in a layer's input
 
 
 class Tile(NamedTuple):
@@ -88,13 +90,25 @@ def _fetched(shape: Shape, tile: Tile, card: Hardware) -> Tile:
     depth, stages = min(tile.depth, MATRIX_UNIT_ROWS), max(tile.stages, FETCHED_STAGES)
     if shape.block[0] % tile.height or shape.block[1] % depth:
         return tile
+    is_long = shape.stored * shape.block[1] >= LONG_ROW * shape.block_rows
+    may_deepen = shape.block[1] % (2 * depth) == 0
     if tile.programs(shape) <= card.processors:
         stages = MOST_STAGES
     elif tile[:2] == (MATRIX_UNIT_ROWS,) * 2 and tile.programs(shape) <= 2 * card.processors:
         tile, stages = tile._replace(height=tile.height // 2), FETCHED_STAGES  # the longest row decides, so share it
+    elif tile[:2] == FULL_TILES[64][:2] and is_long and _pairs_strips(shape, tile, card):
+        tile, stages = tile._replace(width=2 * tile.width, warps=2 * tile.warps), MOST_STAGES
+        depth *= 2 if may_deepen and shape.dense_down else 1  # whole cache lines
+    elif tile[:2] == FULL_TILES[32][:2] and may_deepen and (is_long or shape.dense_down):
+        depth, stages = 2 * depth, stages - 1
     elif card.shared_bytes // 4 // ((tile.height + tile.width) * depth * shape.dtype.itemsize) == stages - 1:
         stages -= 1  # which lets four programs share a processor
     return _resized(shape, tile.height, tile.width, depth, stages)._replace(warps=max(tile.warps, 4), fetched=True)
+
+
+def _pairs_strips(shape: Shape, tile: Tile, card: Hardware) -> bool:
+    """Two strips in one program share their reads of the blocks, but that program has its processor to itself."""
+    return ceil_div(shape.width, tile.width) % 2 == 0 and tile.programs(shape) >= 4 * card.processors
 
 
 def bears_asserts(shape: Shape, tile: Tile, card: Hardware) -> bool:
