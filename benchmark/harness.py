@@ -15,6 +15,7 @@ from flag_gems.dispatch.contexts import is_registered
 from . import timers
 
 ROUNDS = 9  # the two sides take turns, so that the host's moods reach both
+ROUNDS_OF_ONE_CALL = 27  # where a call is so long that it is a round by itself
 COLUMNS = {  # a key of a row: its heading and its format
     "native_ms": ("Torch Latency (ms)", ".6f"),
     "gems_ms": ("Gems Latency (ms)", ".6f"),
@@ -99,8 +100,7 @@ class Benchmark:
         if not timers.AVAILABLE:
             return None
         rounds = self._take_turns(case, mode)
-        typical = min if mode == "operator" else statistics.median  # a busy host only ever adds to wall time
-        row = {"detail": case.detail} | {key: typical(found) for key, found in rounds.items()}
+        row = {"detail": case.detail} | {key: statistics.median(found) for key, found in rounds.items()}
         first_quartile, _, third_quartile = statistics.quantiles(rounds["gems_ms"])
         row["noise"] = (third_quartile - first_quartile) / row["gems_ms"]
         row["speedup"] = row["native_ms"] / row["gems_ms"]
@@ -121,7 +121,9 @@ class Benchmark:
                 rounds[f"{side}_mb"] = [timers.peak_megabytes(timed.prepare())]
 
         rounds = {}
-        for _ in range(ROUNDS):
+        for done in range(ROUNDS_OF_ONE_CALL):
+            if done == ROUNDS and not (mode == "operator" and min(rounds["native_ms"]) > timers.LONG_CALL_MS):
+                break
             assert not is_registered(), "we are still registered, which slows native: run without other threads"
             measure("native", case.stand_in or case)
             if case.rival:

@@ -41,7 +41,7 @@ def device(prepare, warmup_ms, measure_ms):
 
 
 def operator(prepare, warmup_ms, measure_ms):
-    """Wall time between synchronisations. A busy host only ever adds, so the best of three rounds counts."""
+    """Wall time between synchronisations. Of short calls, the best of three batches counts."""
     call = prepare()
 
     def time_calls(count):
@@ -53,7 +53,7 @@ def operator(prepare, warmup_ms, measure_ms):
         return 1e3 * (time.perf_counter() - start) / count
 
     if (first := time_calls(1)) > LONG_CALL_MS:
-        return min(first, time_calls(1), time_calls(1))
+        return first
     estimate = min(time_calls(3) for _ in range(2))
     time_calls(1 + int(warmup_ms / estimate))
     return min(time_calls(1 + int(measure_ms / 3 / estimate)) for _ in range(3))

@@ -63,7 +63,16 @@ def test_a_model_shows_its_peak_memory(bench, capsys):
     assert "Gems Peak (MB)" in capsys.readouterr().out
     row = bench.record.tables[0]["rows"][0]
     assert (row["native_mb"], row["gems_mb"]) == (40, 30)
-    assert row["gems_ms"] == 0.4  # of wall times, the best round counts
+    assert row["gems_ms"] == 0.5
+
+
+@pytest.mark.parametrize(("milliseconds", "rounds"), [(20, 9), (21, 27)])
+def test_long_calls_get_more_rounds(milliseconds, rounds, bench, monkeypatch):
+    sides = []
+    monkeypatch.setattr(timers, "operator", lambda *_: sides.append(is_open()) or milliseconds)
+    bench.settings.shapes = {"DLRM": [[2, 9, 4, 3, 2]]}
+    perf_models.test_recommender(bench)
+    assert sides == [False, True] * rounds
 
 
 def test_a_first_call_runs_in_a_process_of_its_own(tmp_path):
