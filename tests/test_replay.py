@@ -167,6 +167,17 @@ def test_errors_and_fallbacks_are_as_before():
     assert gems.report()["index_select"]["native"] == LEARNING_CALLS + 1
 
 
+def test_a_replay_writes_to_no_memory_that_is_copied_on_write():
+    x, index, src = operands()
+    with flag_gems.use_gems(strict=True):
+        learn(CALLS["index_add_"], x, index, src)
+        before, lazy = x.tolist(), x._lazy_clone()
+        with launch.watching() as launched:
+            lazy.index_add_(0, index, src.fill_(1))
+    assert not launched
+    assert x.tolist() == before != lazy.tolist()
+
+
 def test_a_failed_launch_is_left_to_python(replan):
     refusing, kernel = Launcher(lambda *arguments: 1), replay._kernel
     address = ctypes.cast(refusing, ctypes.c_void_p).value
