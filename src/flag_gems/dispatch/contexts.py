@@ -3,6 +3,7 @@
 import functools
 import os
 import threading
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ContextDecorator
@@ -10,6 +11,7 @@ from typing import Any
 
 from ..registry import NAMES, REGISTRY
 from ..runtime import device, native
+from ..runtime.build import POLL_SECONDS
 from ..runtime.compat import dispatcher
 from .filters import Filter, read_filter, select
 from .guarded_exit import GuardedExit, end_with
@@ -161,8 +163,9 @@ def is_quick_to_switch() -> bool:
 
 def wait_for_executor(patience: float) -> None:
     """Before timing anything: until executor.cpp is built, Python runs the calls."""
-    with _lock:
-        native.load(patience)
+    deadline = time.monotonic() + patience
+    while not _overrides.entries.is_native() and native.may_load() and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS)  # without the lock, which other threads' calls need
 
 
 def call_turned_on(name: str, operator: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
