@@ -110,9 +110,8 @@ def main(name):
     target, compiled = TARGETS[name], []
     triton.runtime.driver.set_active(AbsentDriver(target))
     is_nvidia = target.backend == "cuda"
-    device.INTERPRETER = device.Hardware(
-        132, 50 << 20, is_nvidia * (200 << 10), is_nvidia, SHARED_BYTES[name], target.warp_size, name == "sm_90"
-    )
+    sizes = 132, 50 << 20, is_nvidia * (200 << 10), is_nvidia, SHARED_BYTES[name], target.warp_size
+    device.INTERPRETER = device.Hardware(*sizes, is_hopper=name == "sm_90", has_tf32=is_nvidia)
 
     def compile_instead(step):
         # One operator's name is as good as another's, and each would be compiled anew.

@@ -1,5 +1,6 @@
 """Block-sparse products against the dense float64 product."""
 
+import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -340,22 +341,30 @@ def test_half_precision_is_summed_in_fp32(dtype):
     assert flag_gems.bsr_dense_mm(ones.to_sparse_bsr(16), ones.t()).eq(4096).all()
 
 
-@pytest.mark.parametrize("allowed", [False, True])
-def test_tf32_only_where_allowed(allowed, launches, replan, request):
+@pytest.fixture
+def with_card(replan, request):
+    """Changes what products know of the card. TF32 is allowed."""
     request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
-    torch.set_float32_matmul_precision("high" if allowed else "highest")
-    replan.setattr(device, "INTERPRETER", device.Hardware(2, 1 << 20, 0, has_ptx=True))
-    sparse, dense = blocks((128, 256), (64, 64), make=randn), randn((256, 64), torch.float32)
-    error = relative_error(flag_gems.bsr_dense_mm(sparse, dense), exact(sparse) @ exact(dense))
-    assert (launches[-1].arguments["PRECISION"] == "tf32") == (allowed and flag_gems.vendor_name == "nvidia")
-    assert error < (2e-3 if allowed else 1e-6)
+    torch.set_float32_matmul_precision("high")
+    card = device.hardware(torch.empty(0, device=DEVICE).device)
+    return lambda **facts: replan.setattr(block_product, "hardware", lambda _: dataclasses.replace(card, **facts))
 
 
 @pytest.mark.skipif(flag_gems.vendor_name != "nvidia", reason="has no TF32")
-def test_tf32_rounds_its_inputs_to_the_nearest(replan, request):
-    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
-    torch.set_float32_matmul_precision("high")
-    replan.setattr(device, "INTERPRETER", device.Hardware(2, 1 << 20, 0, has_ptx=True))
+@pytest.mark.parametrize(("allowed", "has_tf32"), [(False, True), (True, False), (True, True)])
+def test_tf32_only_where_allowed_and_present(allowed, has_tf32, launches, with_card):
+    with_card(has_tf32=has_tf32)
+    torch.set_float32_matmul_precision("high" if allowed else "highest")
+    sparse, dense = blocks((128, 256), (64, 64), make=randn), randn((256, 64), torch.float32)
+    error = relative_error(flag_gems.bsr_dense_mm(sparse, dense), exact(sparse) @ exact(dense))
+    assert (launches[-1].arguments["PRECISION"] == "tf32") == (allowed and has_tf32)
+    assert error < (2e-3 if allowed and has_tf32 else 1e-6)
+
+
+@pytest.mark.skipif(flag_gems.vendor_name != "nvidia", reason="has no TF32")
+@pytest.mark.parametrize("facts", [{}, {"is_hopper": False}], ids=["this card", "an earlier one"])
+def test_tf32_rounds_its_inputs_to_the_nearest(facts, with_card):
+    with_card(has_tf32=True, **facts)
     eye, step = torch.eye(64, device=DEVICE), 2**-10
     given = torch.tensor([1 + 0.75 * step, -1 - 0.75 * step, 1 + 0.25 * step, 3], device=DEVICE).repeat(64, 16)
     nearest = torch.tensor([1 + step, -1 - step, 1, 3], device=DEVICE).repeat(64, 16)

@@ -51,6 +51,7 @@ class Hardware:
     shared_bytes: int = 48 << 10  # what Triton may use for one program
     warp_size: int = 32
     is_hopper: bool = False  # later cards have TMA and PDL too, but are untried
+    has_tf32: bool = False
 
     @property
     def has_pdl(self) -> bool:
@@ -72,4 +73,5 @@ def _card(where: torch.device) -> Hardware:  # pragma: no cover - asks a GPU
     shared = card.shared_memory_per_block_optin if is_nvidia else card.shared_memory_per_block
     smem_bytes = shared - TRITONS_OWN_SHARED_BYTES if HAS_SMEM else 0
     sizes = card.multi_processor_count, card.L2_cache_size, smem_bytes
-    return Hardware(*sizes, is_nvidia, shared, card.warp_size, is_hopper=is_nvidia and card.major == 9)
+    major = card.major if is_nvidia else 0
+    return Hardware(*sizes, is_nvidia, shared, card.warp_size, is_hopper=major == 9, has_tf32=major >= 8)

@@ -62,7 +62,7 @@ def plan_by_row(product: Product) -> None:
     values_run = run_of(values.pointer, *sides, (block_stride, *in_batches[3]))
 
     card = hardware(out.device)
-    tf32, is_one_matrix = product.tf32 and card.has_ptx, batch_count == len(columns) == 1
+    tf32, is_one_matrix = product.tf32 and card.has_tf32, batch_count == len(columns) == 1
     matrices = _as_matrices(product, columns[0], dense_run.down, values_run.down) if is_one_matrix else None
     shape = Shape(
         dtype,
@@ -122,6 +122,7 @@ def plan_by_row(product: Product) -> None:
         CHECKS=checks,
         USE_PDL=pdl,
         PRECISION="tf32" if tf32 else "ieee",
+        USE_CVT=tf32 and card.is_hopper,
         ACROSS=max([1 if run.down else run.vector for run in (out_run, dense_run, bias_run)]),
         **out_run.named("OUT"),
         **dense_run.named("DENSE"),
@@ -186,6 +187,7 @@ def gems_bsr_product_kernel(
     CHECKS: tl.constexpr,
     USE_PDL: tl.constexpr,
     PRECISION: tl.constexpr,
+    USE_CVT: tl.constexpr,
     ACROSS: tl.constexpr,
     OUT_DOWN: tl.constexpr,
     OUT_VECTOR: tl.constexpr,
@@ -202,6 +204,7 @@ def gems_bsr_product_kernel(
     the pattern's j-th block is values[order[j]]. alpha and beta are bits. A program computes BLOCK_M by BLOCK_N of out,
     BLOCK_K terms a step; `Tile` describes SWAPPED and USE_TMA. With CHECKS, the first programs check the pattern.
     Each operand moves VECTOR elements at once, DOWN a column or along a row. ACROSS divides n.
+    With USE_CVT, the card itself rounds to TF32.
     """
     program = check_pattern(offsets, indices, pattern) if CHECKS else tl.program_id(0)
     if program < 0:
@@ -258,7 +261,7 @@ def gems_bsr_product_kernel(
             terms = (_clamp(index, block_columns - 1) * BLOCK_WIDTH + term) * dense_stride
             right = load_tile(dense, terms, dense_columns, live, in_width, DENSE_DOWN, DENSE_VECTOR)
         if PRECISION == "tf32":
-            left, right = _nearest_tf32(left), _nearest_tf32(right)
+            left, right = _nearest_tf32(left, USE_CVT), _nearest_tf32(right, USE_CVT)
         if SWAPPED:
             total = tl.dot(tl.trans(right), tl.trans(left), total, input_precision=PRECISION, out_dtype=SUM)
         else:
@@ -284,10 +287,13 @@ def gems_bsr_product_kernel(
 
 
 @triton.jit
-def _nearest_tf32(x: tl.tensor) -> tl.tensor:
-    """Tensor cores drop the low 13 bits, which would make every product 0.07% too small. A NaN could carry over."""
-    rounded = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
-    return tl.where(x == x, rounded, 0x7FFFE000).to(tl.float32, bitcast=True)
+def _nearest_tf32(x: tl.tensor, USE_CVT: tl.constexpr) -> tl.tensor:
+    """Tensor cores drop the low 13 bits, which would make every product 0.07% too small."""
+    if USE_CVT:  # pragma: no cover - one instruction from sm_90 on, where the rest takes four
+        rounded = tl.inline_asm_elementwise("cvt.rn.tf32.f32 $0, $1;", "=r,r", [x], tl.int32, is_pure=True, pack=1)
+    else:  # a NaN could carry over
+        rounded = tl.where(x == x, (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000, 0x7FFFE000)
+    return rounded.to(tl.float32, bitcast=True)
 
 
 @triton.jit
