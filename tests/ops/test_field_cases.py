@@ -241,6 +241,21 @@ def test_on_a_gpu_indices_of_unlike_strides_give_a_contiguous_result():
         assert x[index.t() % 4, index.t()].stride() == (1, 4)
 
 
+@pytest.mark.usefixtures("gpu_rules")
+@pytest.mark.parametrize(
+    ("table", "first", "second", "expected"),
+    [
+        ((3, 2, 5, 2), ((5, 1), (2, 10)), ((5, 1), (1, 5)), (10, 50, 2, 1)),
+        ((1, 2), ((1, 3, 1), (3, 1, 3)), ((1, 1), (2, 1)), (3, 1, 3)),
+        ((3, 3, 1), ((1, 2, 1), (1, 0, 3)), ((1, 2, 1), (3, 1, 3)), (2, 1, 2, 2)),
+    ],
+)
+def test_on_a_gpu_a_contiguous_index_places_the_axes_of_length_one(table, first, second, expected):
+    index = [indices(1, (99,)).as_strided(*layout) for layout in (first, second)]
+    with flag_gems.use_gems(strict=True):
+        assert aten.index(data(table), index).stride() == expected
+
+
 def test_negative_index_wraps_in_advanced_indexing():
     """pytorch 187463"""
     x = tensor([1, 2, 3])

@@ -105,7 +105,8 @@ class Selection(NamedTuple):
         padded = (1,) * self.picked.start + picked + (1,) * (len(shape) - self.picked.stop)
         seen = [_view_strides(_strides_as_int64(index, picked), padded, self.picked) for index in self.given]
         if is_gpu(self.inp) and any(strides != seen[0] for strides in seen[1:]):  # its kernel wants them alike
-            seen = [contiguous_strides(padded)] * len(seen)
+            is_kept = [Operand(padded, strides, self.inp.pointer).is_contiguous for strides in seen]
+            seen = [own if kept else contiguous_strides(padded) for own, kept in zip(seen, is_kept, strict=True)]
         in_indices = [broadcast_strides(Operand(padded, strides, self.inp.pointer), shape) for strides in seen]
         return strides_like(shape, list(zip([axis.table for axis in self.axes], *in_indices, strict=True)))
 
