@@ -59,6 +59,7 @@ def test_the_sides_take_turns_and_each_operator_is_listed(step, capsys):
 def test_losers_are_named_with_what_to_exclude(speedup, losers):
     operators = {
         "gather": (Cost(1, 10, 10, {"gather"}), Cost(1, 10.5, 5, {"gather"})),
+        "embedding": (Cost(2, 5, 10, {"embedding"}), Cost(2, 6.5, 5, {"embedding"})),
         "gather_backward": (Cost(1, 10, 9, {"gather_backward", "scatter_add_"}), Cost(1, 20, 5, {"gather_backward"})),
         "take": (Cost(1, 10, 10, {"take"}), Cost(1, 5, 20, {"take"})),
     }

@@ -17,7 +17,7 @@ _SHORTCUTS = {f"flag_gems::{shortcut.planner.function.__name__}" for shortcut in
 
 
 def events_of(run: Callable[[], object]) -> list[Any]:
-    with torch.profiler.profile() as profile:
+    with torch.profiler.profile(acc_events=True) as profile:  # or else torch 2.11 warns
         run()
     return list(profile.events() or ())
 

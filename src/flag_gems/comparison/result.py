@@ -9,6 +9,7 @@ from ..dispatch.reports import Report
 from ..registry import NAMES
 
 LOSS = 1.1  # an operator has lost if it takes this many times native's time
+JITTER_US = 1  # and, for each call, more than this longer on the device
 
 
 class Side(NamedTuple):
@@ -46,7 +47,10 @@ class Comparison:
             name
             for name, (native, ours) in self.operators.items()
             if (native.calls and ours.calls)
-            and (ours.device_us > LOSS * native.device_us or (is_slower and ours.host_us > LOSS * native.host_us))
+            and (
+                ours.device_us > max(LOSS * native.device_us, native.device_us + JITTER_US * ours.calls)
+                or (is_slower and ours.host_us > LOSS * native.host_us)
+            )
         ]
 
     @property
