@@ -342,12 +342,12 @@ def test_half_precision_is_summed_in_fp32(dtype):
 
 
 @pytest.fixture
-def with_card(replan, request):
+def with_card(replan):
     """Changes what products know of the card. TF32 is allowed."""
-    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
     torch.set_float32_matmul_precision("high")
     card = device.hardware(torch.empty(0, device=DEVICE).device)
-    return lambda **facts: replan.setattr(block_product, "hardware", lambda _: dataclasses.replace(card, **facts))
+    yield lambda **facts: replan.setattr(block_product, "hardware", lambda _: dataclasses.replace(card, **facts))
+    torch.set_float32_matmul_precision("highest")
 
 
 @pytest.mark.skipif(flag_gems.vendor_name != "nvidia", reason="has no TF32")
