@@ -6,7 +6,7 @@ import pytest
 
 from flag_gems.runtime import build
 
-from ..accuracy_utils import run_python
+from ..accuracy_utils import UNMEASURED, run_python
 
 PROGRAM = """
     import pathlib, sys, time, torch, flag_gems
@@ -44,6 +44,19 @@ def test_python_runs_every_call_with_one_warning_if_the_build_fails(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_cause_that_stops_the_kernels_too_gets_their_warning_alone(tmp_path):
+    script = """
+    from flag_gems.runtime import executor
+
+    executor.launchers_of = lambda plan: [open(f"{sys.argv[1]}/cc") for _ in plan.launches]
+    assert native.load(60) is None
+    with flag_gems.use_gems():
+        step(), step()
+    """
+    stderr = run_python(str(tmp_path), script=PROGRAM + script, CXX="false", **UNMEASURED).stderr
+    assert (stderr.count("flag_gems leaves some calls"), stderr.count("could not build")) == (1, 0)
+
+
 def test_calls_run_during_a_slow_build_and_move_to_its_result(tmp_path):
     script = """
     before = torch._C._dispatch_dump_table("aten::matmul")
@@ -75,7 +88,7 @@ def test_a_warning_names_what_is_in_the_way(fault, tmp_path, monkeypatch, caplog
     else:
         target.parent.touch()
     attempt = build.Build()
-    attempt.poll(), attempt.poll()
+    attempt.poll(), attempt.warn(), attempt.poll(), attempt.warn()
     assert (attempt.library, attempt.is_running, target.exists()) == (None, False, False)
     assert [record.levelno for record in caplog.records] == [logging.WARNING]
     assert ("no C++ compiler" if fault == "no compiler" else str(target.parent)) in caplog.text

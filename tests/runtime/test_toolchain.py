@@ -89,4 +89,5 @@ def test_real_faults(fault, tmp_path):
             path.write_text("cut short")
     done = run_python(fault, script=script, **environment)
     assert done.stderr.count("flag_gems leaves some calls to native") == 1
+    assert "could not build its native executor" not in done.stderr
     assert done.stdout.split()[-1] == "1"

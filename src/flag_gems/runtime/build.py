@@ -24,11 +24,12 @@ _logger = logging.getLogger(__name__)
 
 
 class Build:
-    """`library` stays None while the compiler runs, and for good, with one warning, if anything fails."""
+    """`library` stays None while the compiler runs, and for good if anything fails."""
 
     def __init__(self) -> None:
         self.library: ctypes.CDLL | None = None
         self.is_running = True
+        self.failure: Exception | None = None  # until `warn` has named it
         self._folder: Path | None = None
         self._next_poll = 0.0
 
@@ -40,7 +41,11 @@ class Build:
         try:
             self._advance()
         except (OSError, subprocess.SubprocessError) as error:
-            self.is_running = False
+            self.is_running, self.failure = False, error
+
+    def warn(self) -> None:
+        error, self.failure = self.failure, None
+        if error:
             _logger.warning("flag_gems could not build its native executor, so small calls will take longer: %s", error)
 
     def _advance(self) -> None:

@@ -15,7 +15,7 @@ from . import build
 from .arguments import describe
 from .compat import dispatcher, driver
 from .encoding import LEFT_TO_PYTHON, encode
-from .toolchain import loaded
+from .toolchain import has_loaded_a_kernel, loaded
 from .tracing import trace
 
 _ADDRESS = ctypes.c_void_p
@@ -106,6 +106,8 @@ _build = build.Build()
 
 
 def may_load() -> bool:
+    if _build.failure and has_loaded_a_kernel():  # until then the cause may stop kernels too, and their warning says it
+        _build.warn()
     return _build.is_running or _build.library is not None
 
 

@@ -1,5 +1,6 @@
 """Sends a plan's calls to native where its kernels cannot be compiled or loaded, before anything is written."""
 
+import threading
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -14,6 +15,11 @@ T = TypeVar("T")
 LONGEST_CAUSE = 120
 
 _reasons: dict[Any, str] = {}  # by a plan's device and kernels, so that no other class of sizes tries them again
+_works = threading.Event()
+
+
+def has_loaded_a_kernel() -> bool:
+    return _works.is_set()
 
 
 def loaded(plan: Plan, load: Callable[[Plan], T]) -> tuple[Plan, T]:
@@ -21,7 +27,10 @@ def loaded(plan: Plan, load: Callable[[Plan], T]) -> tuple[Plan, T]:
     kernels = plan.device, *[step.variant for step in plan.launches]
     if kernels not in _reasons:
         try:
-            return plan, load(plan)
+            ready = load(plan)
+            if plan.launches:
+                _works.set()
+            return plan, ready
         except Exception as error:
             if not plan.launches:
                 raise
