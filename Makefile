@@ -3,7 +3,7 @@ PYTHON ?= python3
 ARGS ?=
 export BASE ?= $(shell git rev-parse --verify --quiet origin/main >/dev/null 2>&1 && echo origin/main || echo main)
 with = python="$$($(PYTHON) tools/find_python.py $(1))" && PYTHONPATH="src$${PYTHONPATH:+:$$PYTHONPATH}" "$$python"
-PYTEST = -m pytest -n auto --maxprocesses 8
+PYTEST = -m pytest -n auto --maxprocesses 8 --dist worksteal
 NEED_OP = $${OP:?name an operator, as in OP=gather_backward}
 
 .PHONY: demo test lint lint-workflows gate check-coverage wheel bench pr-report export figures sanitize

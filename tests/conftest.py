@@ -14,9 +14,10 @@ if not torch.cuda.device_count():
 import flag_gems
 from flag_gems.ops._common import advanced, checks
 from flag_gems.registry import NAMES
-from flag_gems.runtime import executor, native
+from flag_gems.runtime import device, executor, native
 from flag_gems.runtime.compat import driver
 
+from . import quick_interpreter
 from .emulated_driver import Driver, Launched
 
 ON_GPU = flag_gems.device == "cuda"
@@ -27,6 +28,9 @@ ALL_SAMPLES = ON_GPU
 NATIVE = native.load(patience=600)  # so that no test depends on when the build ends
 if not ON_GPU:  # plans then run in executor.cpp, as they do on a GPU
     Driver().install(setattr)
+if device.INTERPRETED and device.TRITON_RELEASE <= (3, 7):
+    quick_interpreter.remember_types()
+    quick_interpreter.hide_builtins_from_coverage()
 
 settings.register_profile(
     "seeded",
@@ -72,6 +76,15 @@ def _seed():
 def _pytorchs_own_index_select():
     """PyTorch Geometric, once a test has imported it, has put a function of its own in its place."""
     torch.index_select = torch._C._VariableFunctions.index_select
+
+
+@pytest.fixture
+def unmeasured():
+    """For long tests that reach no line of their own, where coverage would only cost time."""
+    tracer = sys.gettrace()
+    sys.settrace(None)
+    yield
+    sys.settrace(tracer)
 
 
 def forget_plans():

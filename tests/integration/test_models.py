@@ -30,6 +30,7 @@ def train(make):
     return [[task.step(), *task.gradients()] for _ in range(STEPS)]
 
 
+@pytest.mark.usefixtures("unmeasured")
 @pytest.mark.parametrize(
     ("name", "deterministic"), [*[(name, False) for name in TASKS], ("GraphSAGE", True), ("GAT", True)]
 )

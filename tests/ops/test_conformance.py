@@ -117,6 +117,7 @@ def check(function, sample, dtype, backward):
     return gems.report().keys()
 
 
+@pytest.mark.usefixtures("unmeasured")
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", INDEXING)
 def test_samples(name, dtype):
@@ -131,6 +132,7 @@ def test_samples(name, dtype):
     assert reached
 
 
+@pytest.mark.usefixtures("unmeasured")
 @pytest.mark.parametrize("name", INDEXING)
 def test_gradcheck(name):
     operator = operators()[name]

@@ -66,6 +66,7 @@ def tensor(values, dtype=None):
     return torch.tensor(values, dtype=dtype, device=DEVICE)
 
 
+@pytest.mark.usefixtures("unmeasured")
 @pytest.mark.parametrize(
     "diagonal", [lambda x: x[:, [0, 1], [0, 1]], lambda x: x.gather(2, tensor([[0], [1]]).expand(len(x), 2, 1))]
 )
@@ -130,6 +131,7 @@ def test_gradient_of_logits(count):
     assert not result.scatter_(2, index, 0).any()
 
 
+@pytest.mark.usefixtures("unmeasured")
 @adds_rows
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision_sums_do_not_stall(add, dtype):

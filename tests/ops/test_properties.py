@@ -1,5 +1,6 @@
 """Drawn shapes and strides, against native."""
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -73,6 +74,7 @@ def test_index(case):
     assert_same_strides(result, aten.index(inp, chosen))
 
 
+@pytest.mark.usefixtures("unmeasured")
 @settings(max_examples=150)
 @given(advanced(), along_dim(), st.data())
 def test_results_have_natives_strides(selection, case, draws):

@@ -7,15 +7,14 @@ import torch
 
 import flag_gems
 
-from ..accuracy_utils import data, gems_assert_equal, run_python
+from ..accuracy_utils import UNMEASURED, data, gems_assert_equal, run_python
 from ..blocks import blocks, exact
 from .dense_products import Trace
 
 
 def test_dense_products_are_untouched():
-    ours, native = [
-        run_python("-m", "tests.runtime.dense_products", side).stdout.splitlines()[-1] for side in ("on", "off")
-    ]
+    runs = [run_python("-m", "tests.runtime.dense_products", side, **UNMEASURED) for side in ("on", "off")]
+    ours, native = [done.stdout.splitlines()[-1] for done in runs]
     assert json.loads(ours) == json.loads(native)
 
 

@@ -18,7 +18,7 @@ from ..conftest import ON_GPU, forget_plans
 LONGEST = 50_000
 
 
-@pytest.mark.usefixtures("either_executor")
+@pytest.mark.usefixtures("either_executor", "unmeasured")
 def test_10000_calls_compile_few_kernels_and_hold_no_memory(replan):
     table, index, src = data((64, 16)), indices(64, (LONGEST,)), data((LONGEST, 16))
     weight, offsets, variants = blocks((32, 16), (16, 16)), torch.zeros_like(index[:1]), set()

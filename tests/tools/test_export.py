@@ -15,6 +15,7 @@ from ..conftest import ON_GPU
 from .repositories import append, write
 
 pytest.importorskip("ruff")
+pytestmark = pytest.mark.usefixtures("unmeasured")
 
 EXPORTABLE = list(dict.fromkeys(row.function.__name__ for row in REGISTRY if row.dispatch_keys != SPARSE))
 
