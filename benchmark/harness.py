@@ -11,6 +11,7 @@ import flag_gems
 from flag_gems.dispatch.contexts import is_registered
 
 from . import timers
+from .labels import label_of
 from .shape_files import listed_specs
 
 ROUNDS = 9  # the two sides take turns, so that the host's moods reach both
@@ -57,8 +58,9 @@ class Benchmark:
     def run(self, name, make_case, specs, *, small, from_shape=tuple, mode=None, title=None):
         """Prints a table for each dtype. A spec holds the arguments that `make_case` takes after the dtype.
 
-        `specs` is a list for all dtypes, or maps some dtypes to their lists. `small` stands in for it in the
-        interpreter. `from_shape` makes a spec of a shape that the shape file lists under `name`.
+        Their names label the case in reports. `specs` is a list for all dtypes, or maps some dtypes to their lists.
+        `small` stands in for it in the interpreter. `from_shape` makes a spec of a shape that the shape file lists
+        under `name`.
         """
         settings, speedups, title = self.settings, [], title or name
         mode = mode or settings.mode
@@ -75,14 +77,23 @@ class Benchmark:
             if rows and not timers.AVAILABLE:
                 print(f"\n{title}, {dtype}: {len(rows)} checked, and not timed for want of a GPU")
             elif rows:
-                table = {"operator": title, "dtype": str(dtype), "mode": mode, "level": settings.level}
-                text = format_table(table, rows)
-                print(text)
-                self.record.add({**table, "rows": rows}, text)
+                for spec, row in zip(chosen, rows, strict=True):
+                    if row["detail"].startswith("["):  # upstream's list of arguments, and not words
+                        row["label"] = label_of(make_case, spec)
+                self.add_table(title, dtype, mode, rows)
                 speedups += [row["speedup"] for row in rows]
         if speedups:
             mean = statistics.geometric_mean(speedups)
             print(f"{title}: geometric mean speedup {mean:.3f}, worst {min(speedups):.3f}, {len(speedups)} rows")
+
+    def add_table(self, title, dtype, mode, rows):
+        """Prints and records rows, each with at least a `detail`, `native_ms` and `gems_ms`."""
+        table = {"operator": title, "dtype": str(dtype), "mode": mode, "level": self.settings.level}
+        for row in rows:
+            row["speedup"] = row["native_ms"] / row["gems_ms"]
+        text = format_table(table, rows)
+        print(text)
+        self.record.add({**table, "rows": rows}, text)
 
     def _check_and_measure(self, case, dtype, mode):
         case.check(dtype)
@@ -92,7 +103,6 @@ class Benchmark:
         row = {"detail": case.detail} | {key: statistics.median(found) for key, found in rounds.items()}
         first_quartile, _, third_quartile = statistics.quantiles(rounds["gems_ms"])
         row["noise"] = (third_quartile - first_quartile) / row["gems_ms"]
-        row["speedup"] = row["native_ms"] / row["gems_ms"]
         if case.moved_bytes:
             row["gbps"] = case.moved_bytes / row["gems_ms"] / 1e6
             row["copy_share"] = row["gbps"] / self.copy_gbps

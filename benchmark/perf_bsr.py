@@ -40,15 +40,15 @@ def product(dtype, function, dense_shape, m, k, n, height, width, percent_empty,
 @pytest.mark.baddbmm
 @pytest.mark.matmul
 def test_bsr_by_block_size_and_sparsity(bench):
-    def case(dtype, m, k, n, block, percent_empty):
+    def case(dtype, m, k, n, block_side, percent_empty):
         native_runs = flag_gems.device == "cuda" or dtype == torch.float32
-        return product(dtype, torch.matmul, (k, n), m, k, n, block, block, percent_empty, native_runs)
+        return product(dtype, torch.matmul, (k, n), m, k, n, block_side, block_side, percent_empty, native_runs)
 
     specs = [(SIDE, SIDE, SIDE, block, percent) for block in BLOCKS for percent in PERCENT_EMPTY]
     bench.run("bsr", case, {torch.bfloat16: specs}, small=[(32, 64, 8, 16, 25)], title="bsr @ dense")
 
 
-LAYERS = [  # outputs, inputs, tokens, block height, block width, percent empty
+LAYERS = [
     (SIDE, SIDE, SIDE, 16, 16, 90),
     (SIDE, SIDE, SIDE, 32, 64, 80),
     (SIDE, SIDE, SIDE, 64, 64, 90),
@@ -60,16 +60,18 @@ SMALL_LAYERS = [(32, 64, 8, 16, 32, 25)]
 
 @pytest.mark.linear
 def test_linear(bench):
-    def case(dtype, m, k, n, *blocks):
-        return product(dtype, lambda weight, x: functional.linear(x, weight), (n, k), m, k, n, *blocks)
+    def case(dtype, outputs, inputs, tokens, block_height, block_width, percent_empty):
+        sizes = outputs, inputs, tokens, block_height, block_width, percent_empty
+        return product(dtype, lambda weight, x: functional.linear(x, weight), (tokens, inputs), *sizes)
 
     bench.run("linear", case, {torch.bfloat16: LAYERS}, small=SMALL_LAYERS, title="bsr linear, against dense")
 
 
 @pytest.mark.linear
 def test_the_input_gradient_of_linear(bench):
-    def case(dtype, m, k, n, *blocks):
-        return product(dtype, lambda weight, grad: grad @ weight, (n, m), m, k, n, *blocks)
+    def case(dtype, outputs, inputs, tokens, block_height, block_width, percent_empty):
+        sizes = outputs, inputs, tokens, block_height, block_width, percent_empty
+        return product(dtype, lambda weight, grad: grad @ weight, (tokens, outputs), *sizes)
 
     bench.run(
         "linear", case, {torch.bfloat16: LAYERS}, small=SMALL_LAYERS, title="bsr linear's input gradient, against dense"

@@ -14,10 +14,10 @@ SWEEP = [(30_522, 1024, 16_384, distinct) for distinct in (1, 4, 32, 256, 2048, 
 @pytest.mark.embedding_backward
 @pytest.mark.embedding_dense_backward
 def test_embedding_backward(bench):
-    def case(dtype, rows, width, count, distinct=None):
-        distinct = distinct or min(rows, count)
-        used, order = (torch.randperm(size, device=flag_gems.device) for size in (rows, count))
-        grad, index = randn(count, width, dtype=dtype), used[order % distinct]
+    def case(dtype, rows, width, indices, distinct_ones=None):
+        distinct = distinct_ones or min(rows, indices)
+        used, order = (torch.randperm(size, device=flag_gems.device) for size in (rows, indices))
+        grad, index = randn(indices, width, dtype=dtype), used[order % distinct]
         moved = grad.nbytes + index.nbytes + rows * width * dtype.itemsize
         args = grad, index, rows, -1, False
         return Case(torch.ops.aten.embedding_dense_backward, args, moved_bytes=moved, note=f"{distinct} distinct")

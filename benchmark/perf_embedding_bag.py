@@ -27,8 +27,8 @@ def forward(dtype, mode, rows, width, bags, length, unequal=False):
 @pytest.mark.embedding_bag_forward_only
 @pytest.mark.parametrize("mode", ["sum", "max"])
 def test_embedding_bag(bench, mode):
-    def case(dtype, *shape):
-        return forward(dtype, mode, *shape)
+    def case(dtype, rows, width, bags, bag_length, unequal=False):
+        return forward(dtype, mode, rows, width, bags, bag_length, unequal)
 
     bench.run("embedding_bag", case, SHAPES, small=SMALL, title=f"embedding_bag {mode}")
 
@@ -36,8 +36,8 @@ def test_embedding_bag(bench, mode):
 @pytest.mark.embedding_bag_dense_backward
 @pytest.mark.parametrize("mode", ["mean", "max"])
 def test_embedding_bag_backward(bench, mode):
-    def case(dtype, rows, width, bags, *lengths):
-        weight, index, offsets = forward(dtype, mode, rows, width, bags, *lengths).args
+    def case(dtype, rows, width, bags, bag_length, unequal=False):
+        weight, index, offsets = forward(dtype, mode, rows, width, bags, bag_length, unequal).args
         number = ("sum", "mean", "max").index(mode)
         _, *saved = torch.ops.aten._embedding_bag(weight, index, offsets, False, number)
         arguments = randn(bags, width, dtype=dtype), index, *saved, rows, False, number, None
@@ -49,8 +49,8 @@ def test_embedding_bag_backward(bench, mode):
 
 @pytest.mark.embedding_bag_per_sample_weights_backward
 def test_per_sample_weights_backward(bench):
-    def case(dtype, rows, width, bags, *lengths):
-        weight, index, offsets = forward(dtype, "sum", rows, width, bags, *lengths).args
+    def case(dtype, rows, width, bags, bag_length, unequal=False):
+        weight, index, offsets = forward(dtype, "sum", rows, width, bags, bag_length, unequal).args
         bag_of = torch.ops.aten._embedding_bag(weight, index, offsets)[1]
         arguments = randn(bags, width, dtype=dtype), weight, index, offsets, bag_of, 0
         return Case(torch.ops.aten._embedding_bag_per_sample_weights_backward, arguments)

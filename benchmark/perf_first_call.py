@@ -6,7 +6,6 @@ import time
 
 import pytest
 import torch
-from tabulate import tabulate
 
 import flag_gems
 from flag_gems import demo
@@ -17,27 +16,27 @@ from . import timers
 CORES_FOR_EACH = 4  # a plan compiles its kernels side by side
 
 
-def seconds_of_first_call(name, cache, shape):
+def time_first_call(name, cache, shape):
     os.environ["TRITON_CACHE_DIR"] = cache
     call, table = demo._calls(*shape)[name], torch.ones(shape, device=flag_gems.device)
-    expected = call(table.clone()).cpu()  # PyTorch's own start-up is not counted
+    copy, _ = table.clone(), table.cpu()  # PyTorch's own start-up is not counted
+    native_start = time.perf_counter()
+    expected = call(copy).cpu()
     start = time.perf_counter()
     with flag_gems.use_gems(strict=True):
         result = call(table).cpu()
         seconds = time.perf_counter() - start
     assert torch.equal(result, expected), f"wrong result for {name}"
-    return seconds
+    return {"detail": name, "native_ms": 1e3 * (start - native_start), "gems_ms": 1e3 * seconds}
 
 
 def first_calls(names, caches, shape):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["flag_gems"])
     with context.Pool(max(os.cpu_count() // CORES_FOR_EACH, 1), maxtasksperchild=1) as pool:
-        seconds = pool.starmap(seconds_of_first_call, [(name, str(caches / name), shape) for name in names], 1)
-    return list(zip(names, seconds, strict=True))
+        return pool.starmap(time_first_call, [(name, str(caches / name), shape) for name in names], 1)
 
 
 @pytest.mark.skipif(not timers.AVAILABLE, reason="the interpreter compiles nothing")
-def test_first_calls(tmp_path):
-    rows = first_calls(NAMES, tmp_path, (2048, 1024))
-    print("\n" + tabulate(rows, ["Operator", "First call (s)"], floatfmt=".2f"))
+def test_first_calls(bench, tmp_path):
+    bench.add_table("first calls", torch.float32, "operator", first_calls(NAMES, tmp_path, (2048, 1024)))

@@ -18,8 +18,8 @@ def backward_of_indexing(grad, index, rows):
 
 @pytest.mark.index_put_impl
 def test_index_backward(bench):
-    def case(dtype, rows, width, count):
-        inp, grad, index = randn(rows, width, dtype=dtype), randn(count, width, dtype=dtype), randint(rows, count)
+    def case(dtype, rows, width, indices):
+        inp, grad, index = randn(rows, width, dtype=dtype), randn(indices, width, dtype=dtype), randint(rows, indices)
         rival = Case(torch.ops.aten.gather_backward, (grad, inp, 0, index[:, None].expand_as(grad), False))
         moved = grad.nbytes + index.nbytes + inp.nbytes
         return Case(backward_of_indexing, (grad, index, rows), moved_bytes=moved, rival=rival)
@@ -36,9 +36,9 @@ READS = {
 
 @pytest.mark.parametrize("name", marked(READS))
 def test_reading_rows(bench, name):
-    def case(dtype, rows, width, count):
-        inp, index = randn(rows, width, dtype=dtype), randint(rows, count)
-        moved = index.nbytes + (count + len(index.unique())) * width * dtype.itemsize
+    def case(dtype, rows, width, indices):
+        inp, index = randn(rows, width, dtype=dtype), randint(rows, indices)
+        moved = index.nbytes + (indices + len(index.unique())) * width * dtype.itemsize
         return Case(READS[name], (inp, index), moved_bytes=moved)
 
     shapes = [(169_343, 128, 2_315_598), (10**6, 50, 2 * 10**6), (10**6, 3, 4 * 10**6), (128_256, 4096, 32_768)]

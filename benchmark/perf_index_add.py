@@ -12,8 +12,8 @@ SHAPES = [(1_632_960, 128, 5_079_670), (1_632_960, 128, 507_967), (1024, 1, 4_00
 SMALL = [(6, 4, 9)]
 
 
-def case(dtype, rows, width, count):
-    index, src = randint(rows, count), randn(count, width, dtype=dtype)
+def case(dtype, rows, width, indices):
+    index, src = randint(rows, indices), randn(indices, width, dtype=dtype)
     moved = index.nbytes + src.nbytes + 2 * len(index.unique()) * width * dtype.itemsize
     return Case(torch.Tensor.index_add_, (randn(rows, width, dtype=dtype), 0, index, src), moved_bytes=moved)
 

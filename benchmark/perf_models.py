@@ -86,18 +86,19 @@ def test_sampled_graph_network(bench, kind):
 
 
 def test_recommender(bench):
-    def case(dtype, tables, rows, width, batch, length):
-        note = f"{tables} tables of {rows}x{width}, {batch} bags of {length}"
-        return training(models.recommender(tables, rows, width, batch, length), note)
+    def case(dtype, tables, rows, width, batch, bag_length):
+        note = f"{tables} tables of {rows}x{width}, {batch} bags of {bag_length}"
+        return training(models.recommender(tables, rows, width, batch, bag_length), note)
 
     specs = {torch.float32: [(26, 200_000, 128, 16_384, 20)]}
     bench.run("DLRM", case, specs, small=[(2, 9, 4, 3, 2)], mode="operator", title="DLRM training")
 
 
 def test_recommender_with_new_lengths(bench):
-    def case(dtype, tables, rows, width, batch, length):
-        note = f"{tables} tables of {rows}x{width}, {batch} bags of about {length}"
-        return with_new_lengths(models.recommender(tables, rows, width, batch, length), batch * length, note)
+    def case(dtype, tables, rows, width, batch, bag_length):
+        note = f"{tables} tables of {rows}x{width}, {batch} bags of about {bag_length}"
+        task = models.recommender(tables, rows, width, batch, bag_length)
+        return with_new_lengths(task, batch * bag_length, note)
 
     specs = {torch.float32: [(26, 200_000, 128, 2048, 20)]}
     bench.run("DLRM", case, specs, small=[(2, 9, 4, 3, 2)], mode="operator", title="DLRM, new lengths")

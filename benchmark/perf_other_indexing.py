@@ -24,9 +24,9 @@ CALLS = {
 
 @pytest.mark.parametrize("name", marked(CALLS))
 def test_small_and_large(bench, name):
-    def case(dtype, rows, width, count):
-        table, src = randn(rows, width, dtype=dtype), randn(count, width, dtype=dtype)
-        distinct = torch.randperm(rows, device=table.device)[:count]
-        return Case(CALLS[name], (table, distinct, randint(table.numel(), count, width), src))
+    def case(dtype, rows, width, indices):
+        table, src = randn(rows, width, dtype=dtype), randn(indices, width, dtype=dtype)
+        distinct = torch.randperm(rows, device=table.device)[:indices]
+        return Case(CALLS[name], (table, distinct, randint(table.numel(), indices, width), src))
 
     bench.run(name, case, SHAPES, small=[(6, 4, 3)])

@@ -26,8 +26,9 @@ def test_scatter_(bench):
     bench.run("scatter_", case, SHAPES, small=SMALL, from_shape=drawn_as_in_the_pr)
 
 
-def scatter_add_case(dtype, shape, dim, index_shape, bound=None):
-    index, note = randint(bound or shape[dim], *index_shape), f"indices below {bound}" if bound else ""
+def scatter_add_case(dtype, shape, dim, index_shape, indices_below=None):
+    index = randint(indices_below or shape[dim], *index_shape)
+    note = f"indices below {indices_below}" if indices_below else ""
     return elements_case(torch.Tensor.scatter_add_, dtype, shape, dim, index, passes=2, note=note)
 
 
@@ -53,8 +54,8 @@ GRAPH = 169_343, 2_315_598  # the nodes and edges of ogbn-arxiv, made undirected
 def test_message_passing(bench, reduce):
     """One index for each row, expanded over the features, as PyTorch Geometric passes it."""
 
-    def case(dtype, rows, width, count, skewed=False):
-        index, src = (zipf if skewed else randint)(rows, count), randn(count, width, dtype=dtype)
+    def case(dtype, rows, width, indices, skewed=False):
+        index, src = (zipf if skewed else randint)(rows, indices), randn(indices, width, dtype=dtype)
         return Case(
             lambda x, index, src: x.scatter_reduce_(0, index[:, None].expand_as(src), src, reduce, include_self=False),
             (randn(rows, width, dtype=dtype), index, src),

@@ -5,7 +5,6 @@ import threading
 
 import pytest
 import torch
-from tabulate import tabulate
 
 import flag_gems
 
@@ -19,8 +18,8 @@ def enter_and_leave():
         pass
 
 
-def microseconds(call):
-    return 1e3 * timers.operator(lambda: call, 2, 15)
+def milliseconds(call):
+    return timers.operator(lambda: call, 2, 15)
 
 
 def beside_a_thread(call):
@@ -30,7 +29,7 @@ def beside_a_thread(call):
     thread.start()
     enter_and_leave()
     try:
-        return microseconds(call)
+        return milliseconds(call)
     finally:
         done.set()
         thread.join()
@@ -38,16 +37,25 @@ def beside_a_thread(call):
 
 
 @pytest.mark.skipif(not timers.AVAILABLE, reason="times a GPU's host")
-@pytest.mark.usefixtures("bench")
-def test_switching():
+def test_switching(bench):
     x, index = randn(64, 64, dtype=torch.float32).requires_grad_(), randint(64, 32, 64)
+
+    def native():
+        torch.gather(x, 0, index)
+
+    def in_a_context():
+        with flag_gems.use_gems():
+            torch.gather(x, 0, index)
+
     timings = {
-        "torch.gather": lambda: microseconds(lambda: torch.gather(x, 0, index)),
-        "torch.gather, past entries that are off": lambda: beside_a_thread(lambda: torch.gather(x, 0, index)),
-        "flag_gems.gather, with no context": lambda: microseconds(lambda: flag_gems.gather(x, 0, index)),
-        "entering and leaving a context": lambda: microseconds(enter_and_leave),
-        "entering and leaving, beside a thread": lambda: beside_a_thread(enter_and_leave),
+        "native": lambda: milliseconds(native),
+        "past entries that have outlived their context": lambda: beside_a_thread(native),
+        "flag_gems.gather, with no context open": lambda: milliseconds(lambda: flag_gems.gather(x, 0, index)),
+        "entering a context, the call, and leaving": lambda: milliseconds(in_a_context),
+        "the same beside another thread, so that entries stay": lambda: beside_a_thread(in_a_context),
     }
     rounds = [[time() for time in timings.values()] for _ in range(ROUNDS)]
-    rows = zip(timings, map(statistics.median, zip(*rounds, strict=True)), strict=True)
-    print("\n" + tabulate(rows, ["", "Wall time (us)"], floatfmt=".1f"))
+    medians = dict(zip(timings, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+    native_ms = medians.pop("native")
+    rows = [{"detail": detail, "native_ms": native_ms, "gems_ms": ours} for detail, ours in medians.items()]
+    bench.add_table("switching", x.dtype, "operator", rows)

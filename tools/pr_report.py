@@ -27,14 +27,15 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def narrowed(record: Record, operators: list[str] | None) -> Record:
-    return dataclasses.replace(record, tables=[t for t in record.tables if not operators or t.operator in operators])
+    kept = [table for table in record.tables if not operators or {table.operator, table.title} & set(operators)]
+    return dataclasses.replace(record, tables=kept)
 
 
 def read_comparison(options: argparse.Namespace) -> Comparison:
     after = read_record(options.after)
-    titles = dict.fromkeys(table.operator for table in after.tables)
+    titles = dict.fromkeys(table.title for table in after.tables)
     for wanted in options.only or []:
-        if wanted not in titles:
+        if not narrowed(after, [wanted]).tables:
             raise RecordError(f"{options.after} has no table of {wanted!r}, only of {', '.join(map(repr, titles))}")
     before = narrowed(read_record(options.before), options.only) if options.before else None
     comparison = compare(narrowed(after, options.only), before)

@@ -8,7 +8,19 @@ import pytest
 import torch
 
 import flag_gems
-from benchmark import cases, harness, perf_bsr, perf_first_call, perf_gather, perf_models, records, shape_files, timers
+from benchmark import (
+    cases,
+    harness,
+    labels,
+    perf_bsr,
+    perf_first_call,
+    perf_gather,
+    perf_models,
+    perf_switching,
+    records,
+    shape_files,
+    timers,
+)
 from flag_gems.dispatch.contexts import is_open
 from flag_gems.registry import NAMES
 from perf_report.records import read_record
@@ -45,6 +57,7 @@ def test_table_and_record(bench, capsys):
     record = json.loads(bench.record.path.read_text())
     assert (record["format_version"], record["versions"]["flag_gems"]) == (1, flag_gems.__version__)
     assert record["tables"][0]["rows"][0]["speedup"] == 2
+    assert re.fullmatch(r"shape 6x5, dim \d, index shape \dx\d", record["tables"][0]["rows"][0]["label"])
     assert read_record(bench.record.path).tables[0].rows[0].noise == pytest.approx(0.4)
 
 
@@ -104,7 +117,20 @@ def test_long_calls_get_more_rounds(milliseconds, rounds, bench, monkeypatch):
 
 
 def test_a_first_call_runs_in_a_process_of_its_own(tmp_path):
-    assert [name for name, _ in perf_first_call.first_calls(["take", "mm"], tmp_path, (64, 64))] == ["take", "mm"]
+    assert [row["detail"] for row in perf_first_call.first_calls(["take", "mm"], tmp_path, (64, 64))] == ["take", "mm"]
+
+
+def test_switching_is_recorded(bench):
+    perf_switching.test_switching(bench)
+    bench.record.save()
+    assert [row.native_ms for row in read_record(bench.record.path).tables[0].rows] == [1] * 4
+
+
+def test_a_case_is_labelled_after_the_parameters_that_make_it():
+    def case(dtype, name, rows, index_shape, percent_empty, skewed, shuffled, unused=3): ...
+
+    label = labels.label_of(case, ("take", 10, (2, 3), 90, True, False))
+    assert label == "take, 10 rows, index shape 2x3, 90% empty, skewed, not shuffled"
 
 
 def test_without_a_gpu_every_benchmark_checks_its_small_cases():

@@ -1,5 +1,6 @@
 """tools/pr_report.py, on made-up records and on the committed ones."""
 
+import copy
 import json
 import re
 
@@ -148,6 +149,7 @@ def test_a_record_that_windows_saved(report, encoding):
         (record(), "table 1 has no rows"),
         (record(row(1.0), {"detail": "x"}), "row 2 of table 1 has no `native_ms`"),
         (record(row("1.0")), "`gems_ms` in row 1 of table 1 should be a number"),
+        (record(row(1.0, label=5)), "`label` in row 1 of table 1 should be text"),
         (record(row(0)), "is 0, which is no measurement"),
         (record(row(1.0, noise=float("nan"))), "`noise` in row 1 of table 1 is nan"),
     ],
@@ -165,6 +167,43 @@ def test_the_plot_shows_the_same(report, tmp_path):
     report(record(row(0.2, detail="$a_1$"), row(0.1)), record(row(0.1, detail="$a_1$"), row(0.1)), "--plot", plot)
     texts = set(re.findall(r">([^<]+)</text>", plot.read_text(encoding="utf-8")))
     assert {"$a_1$", "64x8, 0", "2.00", "4.00", "Before", "Regression", "gather, float16, Card A"} <= texts
+
+
+def test_a_large_record_makes_one_figure_with_a_line_for_each_operator(report, tmp_path):
+    image = pytest.importorskip("matplotlib.image")
+    before = json.loads((ROOT / "docs" / "records" / "operators.json").read_bytes())
+    after = copy.deepcopy(before)
+    after["tables"][0]["rows"][0]["gems_ms"] *= 2
+    for name in ("plot.png", "plot.svg"):
+        report(after, before, "--plot", tmp_path / name)
+    assert max(image.imread(tmp_path / "plot.png").shape) <= 1200
+    texts = set(re.findall(r">([^<]+)</text>", (tmp_path / "plot.svg").read_text(encoding="utf-8")))
+    assert {"Regression", "bfloat16", *[table["operator"] for table in after["tables"]]} <= texts
+
+
+def test_a_labelled_record_pairs_with_one_from_before_labels(report):
+    before = json.loads((ROOT / "tests" / "releases" / "4f88f9b" / "record.json").read_bytes())
+    after = copy.deepcopy(before)
+    after["tables"][0]["rows"][0]["label"] = "9 nodes"
+    status, out, err = report(after, before, "--fail-on-regression")
+    assert (status, err, cells(out)[2][0], "+0.0%" in cells(out)[2]) == (0, "", "`9 nodes`", True)
+
+
+@pytest.mark.parametrize("name", ["gather_backward backward", "gather_backward through out.backward"])
+def test_upstreams_title_for_a_backward_pass_is_spelt_out(report, name):
+    status, out, _ = report(record(row(1.0), operator="gather_backward backward"), None, "--only", name)
+    assert (status, "#### `gather_backward through out.backward`, " in out) == (0, True)
+
+
+def test_a_summary_has_a_row_for_each_operator(report, tmp_path):
+    both = record(row(0.2), row(0.05), dtypes=("float16", "float32"))
+    both["tables"] += record(row(0.8), operator="take")["tables"]
+    (page := tmp_path / "page.md").write_text("<!-- after.json: summary of * -->\n<!-- end -->")
+    assert report(both, None, "--update", page) == (0, "", "")
+    assert cells(page.read_text())[2:] == [
+        ["`gather`", "4", "50.0 to 200", "4.00", "2.00", "8.00"],
+        ["`take`", "1", "800 to 800", "0.50", "0.50", "0.50"],
+    ]
 
 
 @pytest.mark.parametrize(("flags", "cause"), [(("--plot", "a.doc"), ".svg"), (("--only", "take"), "only of 'gather'")])

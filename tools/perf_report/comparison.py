@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict, deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .records import Record, Row, Table
@@ -16,7 +17,9 @@ class Pair:
 
     @property
     def label(self) -> str:
-        """The row's detail, with shapes written as 64x64."""
+        """The row's label, or else its detail with shapes written as 64x64."""
+        if self.after.label:
+            return self.after.label
         label = re.sub(r"torch\.Size\(\[([\d, ]*)\]\)", lambda m: m[1].replace(", ", "x") or "()", self.after.detail)
         label = re.sub(r"^\[([^][]*)\]( ?)", lambda m: m[1] + ("; " if m[2] else ""), label)
         return " ".join(label.split())
@@ -72,6 +75,14 @@ def compare(after: Record, before: Record | None = None) -> Comparison:
 
     sections = [Section(table, [pair(table, row) for row in table.rows]) for table in after.tables]
     return Comparison(after, before, sections, sum(map(len, waiting.values())))
+
+
+def by_title(sections: Sequence[Section]) -> dict[str, list[Section]]:
+    """Joins the dtypes of each operator."""
+    found: dict[str, list[Section]] = {}
+    for section in sections:
+        found.setdefault(section.table.title, []).append(section)
+    return found
 
 
 def _key(table: Table, row: Row) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from statistics import geometric_mean
 
-from .comparison import Comparison, Pair, Section
+from .comparison import Comparison, Pair, Section, by_title
 from .records import Record
 
 TIMERS = {"kernel": "device time", "device": "device time alone", "operator": "wall time", "cudagraph": "graph replays"}
@@ -20,7 +20,7 @@ def report(comparison: Comparison) -> str:
     for section in comparison.sections:
         table = section.table
         timer = TIMERS.get(table.mode) or as_text(table.mode)
-        parts += [f"#### {as_text(table.operator)}, {as_text(table.dtype)}, {timer}", tabulate([section], bool(before))]
+        parts += [f"#### {as_text(table.title)}, {as_text(table.dtype)}, {timer}", tabulate([section], bool(before))]
     return "\n\n".join(parts) + "\n"
 
 
@@ -55,13 +55,13 @@ def tabulate(sections: Sequence[Section], has_before: bool = False) -> str:
         return ["" if value is None else style(value) for value in figures] + [last]
 
     columns = {
-        "Operator": if_they_differ([table.operator for table in tables]),
+        "Operator": if_they_differ([table.title for table in tables]),
         "dtype": if_they_differ([table.dtype for table in tables]),
         "Case": [as_text(pair.label) for pair in pairs] + ["Geometric mean"],
         "Native": column(lambda pair: pair.after.native_ms, _microseconds),
         "Before": column(lambda pair: pair.before.gems_ms if pair.before else None, _microseconds),
         "After" if has_before else "Ours": column(lambda pair: pair.after.gems_ms, _microseconds),
-        "Speedup": column(lambda pair: pair.after.speedup, "{:.2f}".format, mean=True),
+        "Speedup": column(lambda pair: pair.after.speedup, _ratio, mean=True),
         "Of bandwidth limit": column(lambda pair: pair.after.copy_share, "{:.0%}".format),
         "Change in time": column(lambda pair: pair.time_ratio, lambda ratio: f"{ratio - 1:+.1%}", mean=True),
         "Noise": column(lambda pair: pair.noise if pair.before else None, "{:.1%}".format),
@@ -76,7 +76,24 @@ def tabulate(sections: Sequence[Section], has_before: bool = False) -> str:
     shown = {heading: cells for heading, cells in columns.items() if any(cells)}
     rule = ["---" if heading in ("Operator", "dtype", "Case", "Verdict") else "---:" for heading in shown]
     rows = list(zip(*shown.values(), strict=True))[: -1 if "Operator" in shown else None]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (shown, rule, *rows))
+    return _lines(list(shown), rule, *rows)
+
+
+def summarise(sections: Sequence[Section]) -> str:
+    """A row for each operator, over all its cases and dtypes."""
+    rows = []
+    for title, parts in by_title(sections).items():
+        cases = [pair.after for section in parts for pair in section.pairs]
+        speedups, times = [case.speedup for case in cases], [case.gems_ms for case in cases]
+        figures = [_ratio(figure(speedups)) for figure in (geometric_mean, min, max)]
+        span = f"{_microseconds(min(times))} to {_microseconds(max(times))}"
+        rows.append([as_text(title), str(len(cases)), span, *figures])
+    headings = ["Operator", "Cases", "Our times", "Speedup, geometric mean", "Worst", "Best"]
+    return _lines(headings, ["---", *["---:"] * 5], *rows)
+
+
+def _lines(*rows: Sequence[str]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in rows)
 
 
 def as_text(text: str) -> str:
@@ -94,3 +111,7 @@ def _run(record: Record) -> str:
 
 def _microseconds(milliseconds: float) -> str:
     return f"{1e3 * milliseconds:.{0 if milliseconds >= 0.1 else 1}f}"
+
+
+def _ratio(ratio: float) -> str:
+    return f"{ratio:.2f}" if ratio >= 0.01 else "under 0.01"

@@ -1,21 +1,37 @@
-"""A comparison as a picture, with a panel for each table."""
+"""A comparison as a picture: a panel for each table, or for a large record, a line for each operator."""
 
 import itertools
 import textwrap
+from collections import defaultdict
 from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
 
 import matplotlib
 from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .comparison import Comparison, Pair
+from .comparison import Comparison, Pair, by_title
 from .sweeps import break_even, curves
 
 ROW_INCHES, MARGIN_INCHES, SWEEP_INCHES = 0.32, 1.3, 4
+PAGE_INCHES, LINE_INCHES = 12, 0.2
+MARKS: dict[str, dict[str, Any]] = {
+    "Geometric mean": {"marker": "|", "color": "black", "s": 120},
+    "Regression": {"marker": "x", "color": "tab:red", "s": 50},
+}
 
 
 def draw(comparison: Comparison, path: Path) -> None:
+    # Labels stay text, and the same record gives the same file.
+    with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "flag_gems"}):
+        figure = _panels(comparison) or _overview(comparison)
+        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+
+
+def _panels(comparison: Comparison) -> Figure | None:
+    """None if they would not fit on a page."""
     sections = comparison.sections
     # Bars mark a regression, and curves cannot.
     sweeps = [not comparison.before and bool(curves(section.table.rows)) for section in sections]
@@ -23,14 +39,41 @@ def draw(comparison: Comparison, path: Path) -> None:
         SWEEP_INCHES if is_sweep else MARGIN_INCHES + ROW_INCHES * len(section.pairs)
         for section, is_sweep in zip(sections, sweeps, strict=True)
     ]
-    # Labels stay text, and the same record gives the same file.
-    with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "flag_gems"}):
-        figure = Figure(figsize=(8, sum(heights)), layout="constrained")
-        panels = figure.subplots(len(sections), squeeze=False, height_ratios=heights)[:, 0]
-        for axes, section, is_sweep in zip(panels, sections, sweeps, strict=True):
-            (_draw_sweep if is_sweep else _draw_bars)(axes, section.pairs)
-            axes.set_title(f"{section.table.operator}, {section.table.dtype}, {comparison.after.card}", fontsize=10)
-        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+    if sum(heights) > PAGE_INCHES:
+        return None
+    figure = Figure(figsize=(8, sum(heights)), layout="constrained")
+    panels = figure.subplots(len(sections), squeeze=False, height_ratios=heights)[:, 0]
+    for axes, section, is_sweep in zip(panels, sections, sweeps, strict=True):
+        (_draw_sweep if is_sweep else _draw_bars)(axes, section.pairs)
+        axes.set_title(f"{section.table.title}, {section.table.dtype}, {comparison.after.card}", fontsize=10)
+    return figure
+
+
+def _overview(comparison: Comparison) -> Figure:
+    """A dot for each case, coloured by its dtype."""
+    operators = by_title(comparison.sections)
+    dtypes = list(dict.fromkeys(section.table.dtype for section in comparison.sections))
+    dots: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
+    for line, sections in enumerate(operators.values()):
+        for section in sections:
+            height = line + 0.6 * ((dtypes.index(section.table.dtype) + 0.5) / len(dtypes) - 0.5)
+            dots[section.table.dtype] += [(pair.after.speedup, height) for pair in section.pairs]
+            dots["Regression"] += [(pair.after.speedup, height) for pair in section.pairs if pair.regressed]
+        mean = geometric_mean(pair.after.speedup for section in sections for pair in section.pairs)
+        dots["Geometric mean"].append((mean, line))
+
+    figure = Figure(figsize=(10, MARGIN_INCHES + LINE_INCHES * len(operators)), layout="constrained")
+    axes = figure.subplots()
+    for name in filter(dots.get, [*dtypes, *MARKS]):
+        axes.scatter(*zip(*dots[name], strict=True), label=name, **MARKS.get(name, {"s": 10}))
+    axes.axvline(1, color="gray", linestyle="--")
+    axes.set_yticks(range(len(operators)), list(operators), fontsize=8)
+    axes.set(xlabel="Speed over native", xscale="log", ylim=(len(operators) - 0.5, -0.5), axisbelow=True)
+    axes.xaxis.set(major_locator=ticker.LogLocator(2), major_formatter="{x:g}", minor_locator=ticker.NullLocator())
+    axes.grid(color="gainsboro")
+    axes.set_title(comparison.after.card, fontsize=10)
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=8)
+    return figure
 
 
 def _draw_bars(axes: Axes, pairs: list[Pair]) -> None:

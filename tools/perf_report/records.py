@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ class Row:
     tflops: float | None = None
     native_mb: float | None = None
     gems_mb: float | None = None
+    label: str = ""  # where the detail is not in words; earlier records have none
 
     @property
     def speedup(self) -> float:
@@ -38,6 +40,11 @@ class Table:
     dtype: str
     mode: str
     rows: list[Row]
+
+    @property
+    def title(self) -> str:
+        """Upstream's console adds "backward" to the name of a backward operator that is timed through autograd."""
+        return re.sub("_backward backward$", "_backward through out.backward", self.operator)
 
 
 @dataclass(frozen=True)
@@ -95,7 +102,7 @@ def _row(found: Any, where: str) -> Row:
     for key, figure in figures.items():
         if not 0 <= figure < math.inf or (figure == 0 and key.endswith("_ms")):
             raise RecordError(f"`{key}` in {where} is {figure}, which is no measurement")
-    return Row(detail, **figures)
+    return Row(detail, **figures, label=_field(found, "label", str, where) if "label" in found else "")
 
 
 def _field(parent: Any, key: str, kind: type, where: str) -> Any:
