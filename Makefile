@@ -46,7 +46,8 @@ pr-report:
 	@: "$(NEED_OP)" && $(call with,test) tools/measure_pr.py "$$OP" --base "$$BASE" $(ARGS)
 
 export:
-	@: "$(NEED_OP)" && $(call with,dev) tools/export_op.py "$$OP" --out "$${OUT:-build/export/$$OP}" $(ARGS)
+	@: "$(NEED_OP)" && { [ -n "$$INTO" ] || OUT="$${OUT:-build/export/$$OP}"; } && \
+	$(call with,dev) tools/export_op.py "$$OP" $${INTO:+--into "$$INTO"} $${OUT:+--out "$$OUT"} $(ARGS)
 
 # Rewrites the manual's generated tables and its plot.
 figures:

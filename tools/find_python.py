@@ -18,7 +18,8 @@ PINNED_PYTHONS = (3, 10), (3, 14)  # those for which all of constraints.txt has 
 RUN = ["torch", "triton", "numpy", "yaml", "tabulate"]
 TEST = [*RUN, "pytest", "xdist", "hypothesis"]  # tests that need more skip themselves
 OPTIONAL = ["expecttest", "transformers", "torch_geometric", "matplotlib"]
-MODULES = {"run": RUN, "test": TEST, "dev": [*TEST, *OPTIONAL, "pytest_cov", "diff_cover", "ruff", "mypy"]}
+LINTERS = ["ruff", "mypy", "black", "isort"]  # the last two are upstream's, for exports
+MODULES = {"run": RUN, "test": TEST, "dev": [*TEST, *OPTIONAL, "pytest_cov", "diff_cover", *LINTERS]}
 
 
 def has(python: str | Path, modules: list[str]) -> bool:
@@ -42,7 +43,8 @@ def set_up(extra: str) -> None:
         (packages / "borrowed.pth").write_text("\n".join(path for path in sys.path if path.endswith("-packages")))
     pins = [] if borrows_torch else ["--constraint", "constraints.txt"]
     project = "." if extra == "run" else f".[{extra}]"
-    subprocess.run([VENV_PYTHON, "-m", "pip", "install", *pins, "-e", project], cwd=ROOT, stdout=sys.stderr, check=True)
+    install = "-m", "pip", "install", "--no-compile"  # most of these libraries' modules are never imported
+    subprocess.run([VENV_PYTHON, *install, *pins, "-e", project], cwd=ROOT, stdout=sys.stderr, check=True)
 
 
 def main(extra: str) -> None:

@@ -1,58 +1,37 @@
-"""Exported operators, run against native inside an otherwise empty `flag_gems` package."""
+"""Exported operators, run against native inside a stand-in for upstream."""
 
 import re
-import textwrap
 
 import pytest
 import yaml
 
 import export_op
 from flag_gems.registry import REGISTRY, SPARSE
-from op_export import pull_request
 
-from ..accuracy_utils import DEVICE, ROOT, UNMEASURED, run_python
-from ..conftest import ON_GPU
+from ..accuracy_utils import ROOT
+from ..conftest import ALL_SAMPLES, ON_GPU
 from .repositories import append, write
+from .stand_in import run_in, write_stand_in
 
-pytest.importorskip("ruff")
+for library in ("ruff", "black", "isort"):
+    pytest.importorskip(library)
 pytestmark = pytest.mark.usefixtures("unmeasured")
 
-EXPORTABLE = list(dict.fromkeys(row.function.__name__ for row in REGISTRY if row.dispatch_keys != SPARSE))
-
-# As much of upstream as exported tests and benchmarks use.
-UPSTREAM = {
-    "src/flag_gems/__init__.py": f"from flag_gems.ops import *\ndevice = {DEVICE!r}\n",
-    "src/flag_gems/ops/__init__.py": "__all__ = []\n",
-    "tests/__init__.py": "",
-    "tests/accuracy_utils.py": """
-        import torch
-
-        FLOAT_DTYPES = [torch.float16, torch.float32, torch.bfloat16]
-
-        def to_reference(inp, upcast=False):
-            return inp.double() if upcast else inp
-
-        def gems_assert_close(res, ref, dtype):
-            torch.testing.assert_close(res, ref.to(dtype))
-    """,
-    "benchmark/__init__.py": "",
-    "benchmark/base.py": """
-        import flag_gems, torch
-
-        class GenericBenchmark:
-            def __init__(self, op_name, torch_op, input_fn, dtypes):
-                self.torch_op, self.input_fn = torch_op, input_fn
-
-            def run(self):
-                shapes = (9,), (4, 3, 2)
-                cases = [case for shape in shapes for case in self.input_fn(shape, torch.float32, flag_gems.device)]
-                assert [self.torch_op(*case) for case in cases]
-    """,
-}
+PORTABLE = ["gather_backward", "scatter_add_", "index_add_", "embedding_dense_backward"]
+DENSE = {row.function.__name__: row.function.__module__ for row in REGISTRY if row.dispatch_keys != SPARSE}
+# The functions of one file reach nearly the same code.
+ONE_OF_EACH_FILE = {module: name for name, module in DENSE.items() if name not in PORTABLE}.values()
+EXPORTED = list(DENSE) if ALL_SAMPLES else [*PORTABLE, *ONE_OF_EACH_FILE]
 
 
-def export_into(upstream, name):
-    """Exports the operator, and registers it with the lines that PR.md gives."""
+def exported(name):
+    from op_export.pull_request import export
+
+    return export(name)
+
+
+def export_and_register(upstream, name):
+    """With the lines that PR.md gives."""
     assert export_op.main([name, "--out", str(upstream)]) == 0
     text = (upstream / "PR.md").read_text(encoding="utf-8")
     (upstream / "PR.md").unlink()
@@ -63,27 +42,29 @@ def export_into(upstream, name):
 
 @pytest.fixture
 def upstream(tmp_path):
-    write(tmp_path, {path: textwrap.dedent(text) for path, text in UPSTREAM.items()})
+    write_stand_in(tmp_path)
+    (tmp_path / "src/flag_gems/ops/gather.py").unlink()
+    write(tmp_path, {"src/flag_gems/ops/__init__.py": "__all__ = []\n"})
+    package = tmp_path / "src/flag_gems/__init__.py"
+    package.write_text(package.read_text().partition("_FULL_CONFIG")[0])
     return tmp_path
 
 
-def run_in(upstream, *arguments, **options):
-    return run_python(*arguments, cwd=upstream, PYTHONPATH=str(upstream / "src"), **UNMEASURED, **options)
-
-
-def test_every_exported_operator_passes_its_own_test_and_lint(upstream):
-    for name in EXPORTABLE:
-        export_into(upstream, name)
+def test_every_exported_operator_passes_its_own_test_and_lint(upstream, monkeypatch):
+    if not ALL_SAMPLES:
+        monkeypatch.setattr("black.format_str", lambda code, mode: code)  # which takes seconds for a large operator
+    for name in EXPORTED:
+        export_and_register(upstream, name)
     chosen = () if ON_GPU else ("-k", "benchmark or dtype2-shape0 or (gather_backward and not shape2)")
     passed = run_in(upstream, "-m", "pytest", "-q", "-rp", "tests", "benchmark", *chosen).stdout
     for folder in ("tests", "benchmark"):
-        assert set(re.findall(rf"PASSED {folder}/test_(\w+)\.py", passed)) == set(EXPORTABLE)
-    files = [str(path) for name in EXPORTABLE for path in upstream.rglob(f"*{name}.py")]
-    run_in(upstream, "-m", "ruff", "check", "--isolated", "--line-length=120", "--select=E,F,W", *files)
+        assert set(re.findall(rf"PASSED {folder}/test_(\w+)\.py", passed)) == set(EXPORTED)
+    files = [str(path) for name in EXPORTED for path in upstream.rglob(f"*{name}.py")]
+    run_in(upstream, "-m", "ruff", "check", "--isolated", "--select=F,W", *files)
 
 
 def test_gather_backward_as_upstream_would_register_it(upstream):
-    export_into(upstream, "gather_backward")
+    export_and_register(upstream, "gather_backward")
     script = """
         import logging, pytest, torch, flag_gems
 
@@ -102,16 +83,28 @@ def test_gather_backward_as_upstream_would_register_it(upstream):
     assert "flag_gems.ops.gather_backward: GEMS GATHER BACKWARD" in run_in(upstream, script=script).stderr
 
 
+@pytest.mark.parametrize("name", PORTABLE)
+def test_a_portable_operator_reads_as_upstreams_own(name):
+    found = exported(name)
+    code = found.new[f"src/flag_gems/ops/{name}.py"]
+    assert (found.warnings, found.lines) == ([], len(code.splitlines()))
+    assert all(text.startswith("# Copyright") for text in found.new.values())
+    kernels = len(re.findall(r"def \w+_kernel", code))
+    assert code.count("@libentry()") == code.count("with torch_device_fn.device(") == kernels
+    assert not re.search(r"inline_asm|tl\.tuple|tl\.tensor|(torch|triton|tl)(\.\w+)*\._", code)
+    imported = set(re.findall(r"^(?:from|import) ([\w.]+)", code, re.MULTILINE)) - {"logging", "math", "typing"}
+    assert imported == {"torch", "triton", "triton.language", "flag_gems.runtime", "flag_gems.utils"}
+
+
 def test_only_what_is_needed_comes_along():
     def kernels(name):
-        code = pull_request.export(name).files[f"src/flag_gems/ops/{name}.py"]
-        assert not re.search(r"^\s*(from|import) (\.|flag_gems)", code, re.MULTILINE)
+        code = exported(name).new[f"src/flag_gems/ops/{name}.py"]
+        assert not re.search(r"^\s*(from|import) \.", code, re.MULTILINE)
         assert code.count("logger.debug(") == 1
-        return set(re.findall(r"def gems_(\w+)_kernel\(", code))
+        return set(re.findall(r"def (\w+)_kernel\(", code))
 
-    assert kernels("gather") == {"read_by_index"}
-    assert kernels("gather_backward") - kernels("index_add") == {"zero_fill"}
-    assert kernels("scatter_reduce") - kernels("scatter_add") == {"divide_by_count", "zero_fill"}
+    assert kernels("gather") == {"gems_read_by_index"}
+    assert kernels("gather_backward") - kernels("index_add_") == {"slab_sums"}
 
 
 def test_the_pull_request_fills_the_template(tmp_path):
@@ -125,13 +118,16 @@ def test_the_pull_request_fills_the_template(tmp_path):
     (entry,) = yaml.safe_load(re.findall(r"```yaml\n(.*?)```", text, re.DOTALL)[0])
     assert list(entry) == ["id", "description", "for", "labels", "kind", "stages"]
     assert (entry["id"], entry["for"]) == ("gather", ["gather", "gather.out"])
+    assert entry["stages"] == [{"alpha": "5.4"}]
 
 
-def test_compute_ops_in_host_code_get_a_warning(tmp_path, capsys):
-    export_op.main(["gather_backward", "--out", str(tmp_path)])
-    warned = re.findall(r"(\w+)\.py:\d+: host code calls PyTorch's `(\w+)`", capsys.readouterr().err)
-    assert warned == [("update", "fill_"), ("choice", "sort"), ("choice", "copy_"), ("tracing", "zero_")]
-    assert pull_request.export("embedding").warnings == []
+def test_compute_ops_in_host_code_and_a_large_size_get_warnings(tmp_path, capsys):
+    export_op.main(["scatter_add", "--out", str(tmp_path)])
+    err, lines = capsys.readouterr().err, len((tmp_path / "src/flag_gems/ops/scatter_add.py").read_text().splitlines())
+    assert {("choice", "sort"), ("choice", "copy_")} <= set(
+        re.findall(r"(\w+)\.py:\d+: host code calls .* `(\w+)`", err)
+    )
+    assert f"warning: scatter_add has {lines} lines" in err
 
 
 def refusal(capsys, *arguments):

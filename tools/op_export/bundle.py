@@ -5,7 +5,7 @@ import graphlib
 import re
 import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 from .package import Import, Module, Package, Symbol
 from .scopes import global_uses
@@ -32,9 +32,9 @@ class Bundle:
     def import_lines(self) -> str:
         return "".join(sorted({f"{found.line}\n" for found in self.imports}))
 
-    def code(self, with_headings: bool = True) -> str:
+    def code(self, with_headings: bool = True, reserved: Set[str] = frozenset()) -> str:
         """All but the imports. A heading is the docstring of the module from which the next definitions come."""
-        names, parts = self._choose_names(), []
+        names, parts = self._choose_names(reserved), []
         previous: Module | None = None
         for module, node in self.statements():
             is_new = module is not previous
@@ -78,11 +78,11 @@ class Bundle:
                 else:
                     self._builtins.add(name.id)
 
-    def _choose_names(self) -> dict[Symbol, str]:
-        """A name stays unless it would be ambiguous. It then gains its module's."""
+    def _choose_names(self, reserved: Set[str]) -> dict[Symbol, str]:
+        """A name stays unless it is reserved, or would be ambiguous. It then gains its module's."""
         uses = Counter(symbol.name for symbol in self._unusable)
         names = {self._entry: self._entry.name}
-        taken = {self._entry.name, *self._builtins, *[found.name for found in self.imports]}
+        taken = {self._entry.name, *reserved, *self._builtins, *[found.name for found in self.imports]}
         for symbol, unusable in self._unusable.items():
             if symbol in names:
                 continue

@@ -1,9 +1,7 @@
 """The files of one operator's pull request."""
 
+import ast
 import difflib
-import inspect
-import subprocess
-import sys
 import textwrap
 from pathlib import Path
 from typing import NamedTuple
@@ -14,45 +12,73 @@ import yaml
 import flag_gems
 from flag_gems.registry import NAMES, REGISTRY, SPARSE, Row
 
-from . import review, templates
+from . import replacement, review, templates, timing
 from .bundle import Bundle
-from .package import ExportError, Package, Symbol
+from .checkout import Checkout
+from .formatting import new_file, without_kernel_annotations
+from .package import ExportError, Module, Package, Symbol
 
 SOURCE, TOOL = Package(Path(flag_gems.__file__).parent), Package(Path(__file__).parent)
-RUFF_SETTINGS = ("--isolated", "--config=line-length=120", "--config=lint.isort.known-first-party=['flag_gems']")
+PORTABLE = TOOL.module(f"{__package__}.portable.operators")
+MOST_LINES = 500  # upstream's median operator has about a hundred
+NEXT_RELEASE = "5.4"  # of upstream, where no checkout tells
 
 
 class Export(NamedTuple):
-    files: dict[str, str]  # by their path in upstream's repository
+    new: dict[str, str]  # files, by their path in upstream's repository
+    edited: dict[str, str]
+    text: str  # of the pull request
+    lines: int  # of the operator with its helpers
     warnings: list[str]
 
 
-def export(name: str, issue: str | None = None, performance: str | None = None) -> Export:
-    rows = _rows_of(name)
-    operator = Bundle(SOURCE, Symbol(SOURCE.module(rows[0].function.__module__), name))
-    summary = " ".join((inspect.getdoc(rows[0].function) or "").partition("\n\n")[0].split())
-    files = {f"src/flag_gems/ops/{name}.py": operator.import_lines() + operator.code(), **_test_and_benchmark(rows[0])}
-    compute_ops = review.compute_ops(SOURCE, operator)
+def export(
+    name: str, issue: str | None = None, performance: str | None = None, checkout: Checkout | None = None
+) -> Export:
+    """Without a checkout it is an addition, and its text has the lines for the registry files."""
+    rows, is_portable = _rows_of(name), name in PORTABLE.definitions
+    package, module = (TOOL, PORTABLE) if is_portable else (SOURCE, SOURCE.module(rows[0].function.__module__))
+    operator, overloads = Bundle(package, Symbol(module, name)), [row.overload for row in rows]
+    code = new_file(without_kernel_annotations(operator.import_lines() + operator.code(with_headings=not is_portable)))
+    summary = " ".join(_docstring(module, name).partition("\n\n")[0].split())
+    compute_ops, lines = review.compute_ops(package, operator), code.count("\n")
     warnings = [
         f"{op.path}:{op.line}: host code calls PyTorch's `{op.name}`, and upstream allows no compute op"
         for op in compute_ops
     ]
-    try:
-        files = {path: _formatted(code) for path, code in files.items()}
-    except subprocess.CalledProcessError as error:
-        warnings.append(f"the files are not formatted, because ruff failed: {error.stderr.strip()}")
-    entry = {"id": name, "description": summary, "for": [row.overload for row in rows]}
-    entry |= {"labels": ["aten"], "kind": ["Tensor"], "stages": ["alpha"]}
-    files["PR.md"] = templates.PULL_REQUEST.format(
-        name=name,
-        description=_description(name, summary, review.refused_forms(operator), compute_ops),
+    if lines > MOST_LINES:
+        warnings.append(f"{name} has {lines} lines with its helpers, and upstream will hardly take over {MOST_LINES}")
+
+    needs = "Triton 3.1 or later" if is_portable else "torch 2.11 and Triton 3.6 or later"
+    remarks, registry_lines = _limits(review.refused_forms(operator), compute_ops), ""
+    if checkout and (path := checkout.file_of(name)):
+        new, edited = {}, {path: replacement.replaced(checkout.read(path), name, operator)}
+        change, opening = "Performance Optimization", f"Replaces the kernel of `{name}` in `{path}`, for {needs}."
+        opening += " The file's other functions, the registry rows and the tests stay as they are."
+        if unused := replacement.left_unused(checkout.read(path), edited[path]):
+            remarks.append(f"Nothing in the file calls these any more: {', '.join(f'`{item}`' for item in unused)}.")
+        if name in templates.FAILING_TESTS:
+            remarks.append(templates.FAILING_TESTS[name])
+    else:
+        new, edited = {f"src/flag_gems/ops/{name}.py": code, **_test_and_benchmark(rows[0])}, {}
+        change, opening = "New Feature", f"Adds `{name}`, for {needs}."
+        entry = _entry(name, summary, overloads, (checkout and checkout.newest_release()) or NEXT_RELEASE)
+        if checkout:
+            edited = checkout.registering(name, overloads, entry)
+        else:
+            config = "\n".join(f'    ("{overload}", {name}),' for overload in overloads)
+            registry_lines = templates.REGISTRY_LINES.format(name=name, rows=config, entry=entry)
+
+    if checkout and not performance and flag_gems.device == "cuda":
+        performance = timing.performance(checkout.root, name, code)
+    text = templates.PULL_REQUEST.format(
+        change=change,
+        description="\n\n".join([opening, f"```\n{summary}\n```", *remarks]),
         issue=issue or "None.",
         answers_issue="x" if issue else " ",
-        performance=performance or templates.NOT_MEASURED.format(name=name),
-        rows="\n".join(f'    ("{row.overload}", {name}),' for row in rows),
-        entry=textwrap.indent(yaml.safe_dump([entry], sort_keys=False, allow_unicode=True), "  ").rstrip(),
+        performance=performance or templates.NOT_MEASURED.format(marker=name.lstrip("_")),
     )
-    return Export(files, warnings)
+    return Export(new, edited, text + registry_lines, lines, warnings)
 
 
 def _rows_of(name: str) -> list[Row]:
@@ -66,6 +92,11 @@ def _rows_of(name: str) -> list[Row]:
             f"so our block-sparse {name} would replace the dense one"
         )
     return rows
+
+
+def _docstring(module: Module, name: str) -> str:
+    function = module.definitions[name][-1]
+    return (ast.get_docstring(function) if isinstance(function, ast.FunctionDef) else None) or ""
 
 
 def _test_and_benchmark(row: Row) -> dict[str, str]:
@@ -84,24 +115,24 @@ def _test_and_benchmark(row: Row) -> dict[str, str]:
         "first": "[0]" if len(results) > 1 else "",  # native's further results depend on the device
     }
     return {
-        f"tests/test_{name}.py": templates.TEST.format(**fields),
-        f"benchmark/test_{name}.py": templates.BENCHMARK.format(**fields),
+        f"tests/test_{name}.py": new_file(templates.TEST.format(**fields)),
+        f"benchmark/test_{name}.py": new_file(templates.BENCHMARK.format(**fields)),
     }
 
 
-def _description(name: str, summary: str, refused: list[str], compute_ops: list[review.ComputeOp]) -> str:
-    parts = [f"Adds `{name}`, for torch 2.11 and Triton 3.6 or later.", f"```\n{summary}\n```"]
+def _entry(name: str, summary: str, overloads: list[str], release: str) -> str:
+    """For conf/operators.yaml, whose lists are indented."""
+    entry: dict[str, object] = {"id": name.lstrip("_"), "description": summary, "for": overloads}
+    entry |= {"labels": ["aten"], "kind": ["Tensor"], "stages": [{"alpha": release}]}
+    text = yaml.safe_dump([entry], sort_keys=False, allow_unicode=True, width=1000)
+    return textwrap.indent(text.replace("\n  - ", "\n    - "), "  ").rstrip()
+
+
+def _limits(refused: list[str], compute_ops: list[review.ComputeOp]) -> list[str]:
+    parts = []
     if refused:
         parts += ["It raises `NotImplementedError` for:", "\n".join(f"- {form}" for form in refused)]
     if compute_ops:
         listed = dict.fromkeys(f"- `{op.name}`, in `{op.function}`" for op in compute_ops)
         parts += ["Host code calls these PyTorch compute ops:", "\n".join(listed)]
-    return "\n\n".join(parts)
-
-
-def _formatted(code: str) -> str:
-    """As isort and black would leave it."""
-    for step in (("check", "--select=I", "--fix-only"), ("format",)):
-        command = sys.executable, "-m", "ruff", *step, *RUFF_SETTINGS, "-"
-        code = subprocess.run(command, input=code, capture_output=True, encoding="utf-8", check=True).stdout
-    return code
+    return parts

@@ -44,8 +44,8 @@ def refused_forms(bundle: Bundle) -> list[str]:
     for _, statement in bundle.statements():
         for node in ast.walk(statement):
             raised = ast.unparse(node.exc) if isinstance(node, ast.Raise) and node.exc else ""
-            if reason := re.fullmatch(r"UnsupportedError\(f?['\"](.*)['\"]\)", raised):
-                forms.append(_in_words(reason[1]))
+            if reason := re.fullmatch(r"(Unsupported|NotImplemented)Error\(f?['\"](.*\(\): )?(.*)['\"]\)", raised):
+                forms.append(_in_words(reason[3].removesuffix(" is not supported")))
             elif raised.startswith("DecomposeError"):
                 forms.append("a gradient that must itself be differentiated, and tensor subclasses")
     return list(dict.fromkeys(forms))

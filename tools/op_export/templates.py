@@ -1,5 +1,21 @@
 """The text of an exported test, benchmark and pull request, in upstream's conventions."""
 
+LICENCE = """\
+# Copyright 2026 FlagOS Contributors
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     http://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+"""
+
 TEST = """\
 {imports}
 import pytest
@@ -56,7 +72,7 @@ Operator
 
 ### Type of Change
 
-New Feature
+{change}
 
 ### Description
 
@@ -72,7 +88,9 @@ New Feature
 - [{answers_issue}] The change answers an issue.
 - [x] The change is covered by a unit test.
 
-{performance}
+{performance}"""
+
+REGISTRY_LINES = """
 <!-- Add the lines below to the three registry files, then leave them out of the pull request's text. -->
 
 ### Registry lines
@@ -95,7 +113,7 @@ and in its `__all__`:
 {rows}
 ```
 
-`conf/operators.yaml`, under `ops`. Make `labels`, `kind` and `stages` agree with the entries around it:
+`conf/operators.yaml`, under `ops`. Make `labels` and `kind` agree with the entries around it:
 
 ```yaml
 {entry}
@@ -105,5 +123,14 @@ and in its `__all__`:
 NOT_MEASURED = """\
 ### Performance
 
-Not measured yet. Run `pytest -s benchmark/test_{name}.py` on a GPU, and put its three tables and the card's name here.
+Not measured yet. Run `pytest -s benchmark -m {marker}` on a GPU, and put its tables and the card's name here.
 """
+
+# Upstream's tests that an export cannot pass.
+FAILING_TESTS = {
+    "index_add_": (
+        "`test_index_add_invalid_index[True]` expects an `AssertionError` on the host, for which every call would have "
+        "to wait for the device. Like PyTorch's, this kernel raises a device-side assert. That ends the CUDA context, "
+        "so the test must be dropped, or run in a process of its own."
+    ),
+}

@@ -40,7 +40,7 @@ def _form(item: Any, inputs: list[int], tensors: list[Tensor]) -> tuple[Any, ...
         if item.layout != torch.strided:
             return _sparse_form(item, inputs, tensors)
         shape, dtype = item.shape, item.dtype
-        inputs += item.data_ptr(), *shape, *item.stride()
+        inputs += (item.data_ptr(), *shape, *item.stride())
         tensors.append(item)
         first_slot = list(map(id, tensors)).index(id(item))
         is_scalar = item.is_cpu and item.numel() == 1

@@ -1,0 +1,211 @@
+"""One strided kernel that adds values into a tensor at an index."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from flag_gems.runtime import torch_device_fn
+from flag_gems.utils import libentry
+
+KERNEL_RANK = 4
+ELEMENTS_TILE, ROWS_TILE, WIDEST_ROW = 512, 4096, 128
+# Narrow types are summed in a wider copy: few backends have their atomics, and a 16-bit sum stalls.
+SUM_DTYPES = {
+    **dict.fromkeys((torch.float16, torch.bfloat16), torch.float32),
+    **dict.fromkeys((torch.bool, torch.uint8, torch.int8, torch.int16), torch.int32),
+}
+
+
+@triton.jit
+def add_equal_rows(
+    out: tl.tensor, values: tl.tensor, row: tl.tensor, live: tl.tensor, in_width: tl.tensor, pick: tl.tensor
+) -> tl.tensor:
+    """Adds the rows that go to `pick` in one step, if they are many. Returns the rows that are left."""
+    equal = live & (row == pick)
+    if tl.sum(equal.to(tl.int64)) * 4 >= row.shape[0]:
+        total = tl.sum(tl.where(equal[:, None], values, 0), 0)
+        tl.atomic_add(out + pick, total, mask=in_width, sem="relaxed")
+        live = live & (row != pick)
+    return live
+
+
+# `debug` keeps the assert. Offsets have 64 bits, so it adds no overflow checks to them.
+@libentry()
+@triton.jit(debug=True)
+def indexed_update_kernel(
+    out: tl.tensor,
+    src: tl.tensor,
+    index: tl.tensor,
+    alpha: tl.tensor,
+    counts: tl.tensor,
+    padding_idx: tl.tensor,
+    bound: tl.tensor,
+    dim_stride: tl.tensor,
+    B: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    out_a: tl.tensor,
+    out_b: tl.tensor,
+    out_m: tl.tensor,
+    out_n: tl.tensor,
+    src_a: tl.tensor,
+    src_b: tl.tensor,
+    src_m: tl.tensor,
+    src_n: tl.tensor,
+    index_a: tl.tensor,
+    index_b: tl.tensor,
+    index_m: tl.tensor,
+    index_n: tl.tensor,
+    COPY: tl.constexpr,
+    BY_ROW: tl.constexpr,
+    COMBINE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """out[p + index[p] * dim_stride] += alpha * src[p] / counts[index[p]], for each p of [A, B, M, N].
+
+    `out_a` and the like are strides. With COPY, out takes what src holds at the same offsets. With BY_ROW, the
+    index is constant along N. With COMBINE, M is the indexed axis, and its indices are likely to repeat.
+    """
+    tile = tl.program_id(0) // tl.cdiv(N, BLOCK_N)
+    batch = tile // tl.cdiv(M, BLOCK_M)
+    a, b = (batch // B).to(tl.int64), (batch % B).to(tl.int64)
+    m = (tile % tl.cdiv(M, BLOCK_M)).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    n = (tl.program_id(0) % tl.cdiv(N, BLOCK_N)).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
+
+    places = index + a * index_a + b * index_b + m[:, None] * index_m
+    live = m[:, None] < M
+    if not BY_ROW:
+        places = places + n[None, :] * index_n
+        live = live & (n[None, :] < N)
+    picks = tl.load(places, mask=live, other=0).to(tl.int64)
+    if padding_idx is not None:
+        live = live & (picks != padding_idx)
+    in_range = (picks >= 0) & (picks < bound)
+    tl.device_assert(in_range | ~live, "index out of bounds")
+    live = live & in_range
+    rows = picks * dim_stride + m[:, None] * out_m
+    columns = a * out_a + b * out_b + n * out_n
+    mask = live & (n[None, :] < N)
+
+    if COPY:
+        offsets = rows + columns[None, :]
+        values = tl.load(src + offsets, mask=mask)
+        tl.store(out + offsets, values.to(out.dtype.element_ty), mask=mask)
+    else:
+        src += a * src_a + b * src_b
+        values = tl.load(src + m[:, None] * src_m + n[None, :] * src_n, mask=mask, other=0)
+        values = values.to(out.dtype.element_ty)
+        if alpha is not None:
+            values *= tl.load(alpha)
+        if counts is not None:
+            values /= tl.load(counts + picks, mask=live, other=1)
+        if COMBINE:  # both ends of a sorted run, or both rows of a tiny table
+            row, left = tl.reshape(rows, [BLOCK_M]), tl.reshape(live, [BLOCK_M])
+            left = add_equal_rows(out + columns, values, row, left, n < N, tl.min(row))
+            left = add_equal_rows(out + columns, values, row, left, n < N, tl.max(row))
+            mask = left[:, None] & (n[None, :] < N)
+        tl.atomic_add(out + rows + columns[None, :], values, mask=mask, sem="relaxed")
+
+
+@libentry()
+@triton.jit
+def convert_kernel(out: tl.tensor, src: tl.tensor, numel: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """out[:numel] = src[:numel], in the dtype of out."""
+    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(src + offsets, mask=offsets < numel)
+    tl.store(out + offsets, values.to(out.dtype.element_ty), mask=offsets < numel)
+
+
+class Axis(NamedTuple):
+    """Its size, and its stride in each operand."""
+
+    size: int
+    out: int
+    src: int
+    picks: int
+
+
+def merged_axes(out: torch.Tensor, dim: int, index: torch.Tensor, src: torch.Tensor) -> list[Axis]:
+    """The axes of `index`, slowest first. Those that continue one another in every operand are joined."""
+    strides = [0 if axis == dim else stride for axis, stride in enumerate(out.stride())]
+    found = map(Axis, index.shape, strides, src.stride(), index.stride())
+    axes: list[Axis] = []
+    for axis in sorted(found, key=lambda axis: max(axis.src, axis.picks)):
+        if axes and axis[1:] == tuple(axes[0].size * step for step in axes[0][1:]):
+            axes[0] = axes[0]._replace(size=axes[0].size * axis.size)
+        elif axis.size > 1:
+            axes.insert(0, axis)
+    return [Axis(1, 0, 0, 0)] * (KERNEL_RANK - len(axes)) + axes
+
+
+def update_at_index(
+    out: torch.Tensor,
+    dim: int,
+    index: torch.Tensor,
+    src: torch.Tensor,
+    factors: tuple = (None, None),
+    padding_idx: int | None = None,
+    copy: bool = False,
+) -> None:
+    """Launches `indexed_update_kernel`, whose alpha and counts are `factors`."""
+    axes = merged_axes(out, dim, index, src)
+    if len(axes) > KERNEL_RANK:
+        axis = min((k for k in range(out.ndim) if k != dim), key=lambda k: (index.size(k) == 1, index.size(k)))
+        for k in range(index.size(axis)):
+            line, picks, values = (item.narrow(axis, k, 1) for item in (out, index, src))
+            update_at_index(line, dim, picks, values, factors, padding_idx, copy)
+        return
+    (A, B, M, N), *strides = zip(*axes, strict=True)
+    by_row = axes[-1].picks == 0
+    block_n = min(triton.next_power_of_2(N), WIDEST_ROW if by_row else ELEMENTS_TILE)
+    block_m = (min(ROWS_TILE, 256 * block_n) if by_row else ELEMENTS_TILE) // block_n
+    combine = by_row and not copy and axes[-2].out == 0 and 2 * out.size(dim) <= M
+    grid = (A * B * triton.cdiv(M, block_m) * triton.cdiv(N, block_n),)
+    operands = out, src, index, *factors, padding_idx
+    layout = out.size(dim), out.stride(dim), B, M, N, *sum(strides, ())
+    with torch_device_fn.device(out.device):
+        indexed_update_kernel[grid](*operands, *layout, copy, by_row, combine, block_m, block_n)
+
+
+def convert(out: torch.Tensor, src: torch.Tensor) -> None:
+    with torch_device_fn.device(out.device):
+        convert_kernel[(triton.cdiv(out.numel(), 2048),)](out, src, out.numel(), 2048)
+
+
+def sum_dtype(out: torch.Tensor, dim: int, index: torch.Tensor) -> torch.dtype:
+    """fp16 has atomics, which will do where an element gets about one term."""
+    if out.dtype == torch.float16 and index.size(dim) <= out.size(dim):
+        return out.dtype
+    return SUM_DTYPES.get(out.dtype, out.dtype)
+
+
+def add_at_index(
+    out: torch.Tensor,
+    dim: int,
+    index: torch.Tensor,
+    src: torch.Tensor,
+    dtype: torch.dtype,
+    factors: tuple = (None, None),
+    padding_idx: int | None = None,
+) -> torch.Tensor:
+    """`scatter_add_`, summed in `dtype`."""
+    if index.numel() == 0:
+        return out
+    if dtype == out.dtype:
+        update_at_index(out, dim, index, src, factors, padding_idx)
+        return out
+    sums = out.new_empty_strided(out.shape, out.stride(), dtype=dtype)
+
+    def copy(target: torch.Tensor, source: torch.Tensor) -> None:
+        if out.is_contiguous() and 2 * index.numel() >= out.numel():
+            convert(target, source)
+        else:  # only what the index reaches
+            update_at_index(target, dim, index, source, padding_idx=padding_idx, copy=True)
+
+    copy(sums, out)
+    update_at_index(sums, dim, index, src, factors, padding_idx)
+    copy(out, sums)
+    return out
