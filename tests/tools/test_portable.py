@@ -89,6 +89,11 @@ def test_crowded_rows(order, dtype):
     assert_like_native("index_add_", data((9, 40), dtype), 0, index, data((300, 40), dtype, limit=1))
 
 
+def test_upstreams_scatter_add_may_pass_a_widened_copy():
+    src = torch.full((3,), 2048.0, dtype=torch.float16, device=DEVICE)
+    assert operators.scatter_add_(torch.ones(1, device=DEVICE), 0, indices(1, (3,)), src).item() == 6145
+
+
 @pytest.mark.parametrize("rows", [1, 999])
 def test_256_trues_make_true(rows):
     src, index = torch.ones(256, dtype=torch.bool, device=DEVICE), indices(1, (256,))
@@ -104,10 +109,10 @@ def test_embeddings(dtype, padding, scaled, rows):
 
 
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
-@pytest.mark.parametrize("terms", [1024, 1025])
+@pytest.mark.parametrize("terms", [128, 129])
 def test_both_sides_of_the_largest_slab(terms, dtype):
     grad, index, shape = data((terms, 20), dtype, limit=1), indices(300, (terms, 20)), torch.Size((300, 33))
-    assert (slabs.sum_in_slabs(shape, 0, index, grad, torch.float32) is None) == (terms > 1024)
+    assert (slabs.sum_in_slabs(shape, 0, index, grad, torch.float32) is None) == (terms > 128)
     assert_like_native("gather_backward", grad, data(shape, dtype), 0, index, False)
 
 

@@ -10,7 +10,8 @@ from flag_gems.runtime import torch_device_fn
 from flag_gems.utils import libentry
 
 KERNEL_RANK = 4
-ELEMENTS_TILE, ROWS_TILE, WIDEST_ROW = 512, 4096, 128
+# Where a width allows no vectors, each element of a tile takes its own pointers. More than 8 for a thread spill.
+ELEMENTS_TILE, ROWS_TILE, WIDEST_ROW, WARPS = 512, 2048, 128, 8
 # Narrow types are summed in a wider copy: few backends have their atomics, and a 16-bit sum stalls.
 SUM_DTYPES = {
     **dict.fromkeys((torch.float16, torch.bfloat16), torch.float32),
@@ -167,7 +168,7 @@ def update_at_index(
     operands = out, src, index, *factors, padding_idx
     layout = out.size(dim), out.stride(dim), B, M, N, *sum(strides, ())
     with torch_device_fn.device(out.device):
-        indexed_update_kernel[grid](*operands, *layout, copy, by_row, combine, block_m, block_n)
+        indexed_update_kernel[grid](*operands, *layout, copy, by_row, combine, block_m, block_n, num_warps=WARPS)
 
 
 def convert(out: torch.Tensor, src: torch.Tensor) -> None:

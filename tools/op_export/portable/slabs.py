@@ -10,7 +10,6 @@ from flag_gems.runtime import torch_device_fn
 from flag_gems.utils import libentry
 
 SLAB_TILE, NARROWEST_SLAB = 2048, 16
-# A slab of more terms or elements keeps its program too long, unless there are programs for the whole card.
 LARGEST_SLAB, MANY_SLABS = 16384, 512
 
 
@@ -78,8 +77,11 @@ def sum_in_slabs(
     block_w = min(triton.next_power_of_2(W), max(NARROWEST_SLAB, SLAB_TILE // longest))
     block_l = min(longest, SLAB_TILE // block_w)
     programs = math.prod(shape[:dim]) * triton.cdiv(W, block_w)
-    is_large = index.size(dim) * block_w > LARGEST_SLAB or (L * block_w > LARGEST_SLAB and programs < MANY_SLABS)
-    if is_large or (block_l * block_w < 256 and programs > MANY_SLABS):
+    if programs < MANY_SLABS:  # a few programs must not have much to do
+        suits = index.size(dim) * block_w <= SLAB_TILE and L * block_w <= LARGEST_SLAB
+    else:
+        suits = index.size(dim) * block_w <= LARGEST_SLAB and block_l * block_w >= 256
+    if not suits:
         return None
     sides = math.prod(index.shape[:dim]), index.size(dim), -1
     index, src = index.reshape(sides), src.reshape(sides)
