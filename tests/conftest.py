@@ -1,5 +1,6 @@
 """Flags, markers and fixtures. With no GPU, the tests run in Triton's interpreter."""
 
+import gc
 import os
 import random
 import sys
@@ -47,7 +48,7 @@ def pytest_addoption(parser):
     parser.addoption("--ref", default=flag_gems.device, choices=["cpu", "cuda"], help="where references are computed")
     parser.addoption("--quick", action="store_true", help="small shapes only; always so in the interpreter")
     parser.addoption("--mode", default="normal", choices=["normal", "quick"], help="the earlier spelling of --quick")
-    parser.addoption("--all-samples", action="store_true", help="all of op_db, in every dtype; always so on a GPU")
+    parser.addoption("--all-samples", action="store_true", help="all samples, dtypes and exports; always so on a GPU")
 
 
 def pytest_configure(config):
@@ -59,6 +60,12 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "sanitize: small tests that between them launch every kernel")
     for name in NAMES:
         config.addinivalue_line("markers", f"{name.lstrip('_')}: tests of {name}")
+
+
+def pytest_collection_finish():
+    """The collector would otherwise walk all of torch, again and again, behind the interpreter's small objects."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

@@ -1,4 +1,4 @@
-"""Compiles what a range of calls would launch, for the target named on the command line. It needs no GPU.
+"""Compiles what a range of calls would launch, for the target and any dtypes on the command line. It needs no GPU.
 
 Compiling and interpreting cannot share a process, so test_compile.py runs this in a fresh one.
 """
@@ -106,7 +106,7 @@ def assert_runs_once(kernel):
         assert elements % (32 * kernel.metadata.num_warps) == 0, kernel.name
 
 
-def main(name):
+def main(name, *dtypes):
     target, compiled = TARGETS[name], []
     triton.runtime.driver.set_active(AbsentDriver(target))
     is_nvidia = target.backend == "cuda"
@@ -137,8 +137,8 @@ def main(name):
         return lambda *arguments: None
 
     executor.launchers_of = lambda plan: list(map(compile_instead, plan.launches))
-    for dtype in (torch.bfloat16, torch.float32, torch.float64, torch.int8, torch.bool):
-        call_operators(dtype)
+    for dtype in dtypes or ("bfloat16", "float32", "float64", "int8", "bool"):
+        call_operators(getattr(torch, dtype))
     assembly = "".join(kernel.asm.get("ptx", "") for kernel in compiled)
     instructions = sorted(
         {word for word in assembly.split() if word.startswith(("ld.", "atom.", "red.", "cp.", "wgmma."))}
@@ -147,4 +147,4 @@ def main(name):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -22,14 +22,14 @@ from ..accuracy_utils import (
     run_python,
 )
 from ..blocks import blocks
-from ..conftest import forget_plans
+from ..conftest import ALL_SAMPLES, forget_plans
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
 def test_every_kernel_compiles(target):
-    done = run_python(
-        "-m", "tests.kernels.compile_kernels", target, TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES="", **UNMEASURED
-    )
+    dtypes = () if ALL_SAMPLES or target == "sm_90" else ("bfloat16",)  # which has the most kernels and special cases
+    no_gpu = {"TRITON_INTERPRET": None, "CUDA_VISIBLE_DEVICES": ""}
+    done = run_python("-m", "tests.kernels.compile_kernels", target, *dtypes, **no_gpu, **UNMEASURED)
     found = json.loads(done.stdout.splitlines()[-1])
     nvidia_only = ["radix_sort.py", "key_scan.py"] if target == "gfx942" else []  # AMD takes torch.sort instead
     source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py") if path.name not in nvidia_only)

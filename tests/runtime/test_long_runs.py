@@ -13,13 +13,14 @@ from flag_gems.runtime.compat import compiler, interpreter
 
 from ..accuracy_utils import DEVICE, aten, data, gems_assert_equal, indices
 from ..blocks import blocks
-from ..conftest import ON_GPU, forget_plans
+from ..conftest import ALL_SAMPLES, ON_GPU, forget_plans
 
-LONGEST = 50_000
+LONGEST, ROUNDS = 50_000, 1000 if ALL_SAMPLES else 200
 
 
 @pytest.mark.usefixtures("either_executor", "unmeasured")
 def test_10000_calls_compile_few_kernels_and_hold_no_memory(replan):
+    """With a fifth of them in the interpreter, unless all samples are asked for."""
     table, index, src = data((64, 16)), indices(64, (LONGEST,)), data((LONGEST, 16))
     weight, offsets, variants = blocks((32, 16), (16, 16)), torch.zeros_like(index[:1]), set()
     calls = [
@@ -43,7 +44,7 @@ def test_10000_calls_compile_few_kernels_and_hold_no_memory(replan):
     tracemalloc.start()
     try:
         with flag_gems.use_gems(strict=True):
-            full, later = memory_after(1000), memory_after(1000)
+            full, later = memory_after(ROUNDS), memory_after(ROUNDS)
     finally:
         tracemalloc.stop()
     assert len(variants) + len(compiler.loaded) - loaded <= 30
