@@ -58,6 +58,7 @@ def call_operators(dtype):
     ops.take(table.t(), index(32))
     if dtype != torch.bool:
         ops.index_reduce_(table, 0, index(32), src, "mean")
+        ops.index_reduce_(table.float(), 0, index(32), src.float(), "mean")  # 16-bit means take other kernels
     if dtype.is_floating_point:
         ops.embedding_dense_backward(empty(1, 64).expand(5000, 64), index(5000), 2**17, 0, True)
         multiply_blocks(dtype)

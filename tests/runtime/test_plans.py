@@ -113,6 +113,7 @@ def of_any_magnitude(bits):
     return st.integers(0, bits).flatmap(lambda bit: st.integers(2**bit // 2 + 1, 2**bit))
 
 
+@pytest.mark.usefixtures("unmeasured")
 @needs_interpreter
 @pytest.mark.parametrize("name", CALLS)
 @settings(max_examples=12)

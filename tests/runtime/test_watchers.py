@@ -53,6 +53,7 @@ def warm(call):
         call(*operands())
 
 
+@pytest.mark.usefixtures("unmeasured")
 @every_row
 def test_a_dispatch_mode_sees_a_warm_call(row):
     def seen_in(call):
@@ -98,6 +99,7 @@ def test_a_subclass_sees_a_warm_product(row):
     gems_assert_equal(found.inner, expected)
 
 
+@pytest.mark.usefixtures("unmeasured")
 @every_dense_row
 def test_a_trace_of_a_warm_call_holds_for_other_inputs(row):
     call = PLAIN_CALLS[row.overload]

@@ -135,7 +135,8 @@ def test_a_case_is_labelled_after_the_parameters_that_make_it():
 
 def test_without_a_gpu_every_benchmark_checks_its_small_cases():
     no_gpu = {"TRITON_INTERPRET": None, "CUDA_VISIBLE_DEVICES": ""}
-    output = run_python("-m", "pytest", "benchmark", "-p", "no:cacheprovider", **no_gpu, **UNMEASURED).stdout
+    options = "-p", "no:cacheprovider", "--dtypes=float32", "--dtypes=bfloat16"
+    output = run_python("-m", "pytest", "benchmark", *options, **no_gpu, **UNMEASURED).stdout
     assert "gather_backward, torch.bfloat16: 1 checked, and not timed" in output
     assert "Performance Test" not in output
 
