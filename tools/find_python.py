@@ -43,7 +43,8 @@ def set_up(extra: str) -> None:
         (packages / "borrowed.pth").write_text("\n".join(path for path in sys.path if path.endswith("-packages")))
     pins = [] if borrows_torch else ["--constraint", "constraints.txt"]
     project = "." if extra == "run" else f".[{extra}]"
-    install = "-m", "pip", "install", "--no-compile"  # most of these libraries' modules are never imported
+    # Most of these libraries' modules are never imported, so compile them at first use, if Python will keep that.
+    install = "-m", "pip", "install", "--compile" if sys.dont_write_bytecode else "--no-compile"
     subprocess.run([VENV_PYTHON, *install, *pins, "-e", project], cwd=ROOT, stdout=sys.stderr, check=True)
 
 
