@@ -60,7 +60,8 @@ def test_every_exported_operator_passes_its_own_test_and_lint(upstream, monkeypa
     for folder in ("tests", "benchmark"):
         assert set(re.findall(rf"PASSED {folder}/test_(\w+)\.py", passed)) == set(EXPORTED)
     files = [str(path) for name in EXPORTED for path in upstream.rglob(f"*{name}.py")]
-    run_in(upstream, "-m", "ruff", "check", "--isolated", "--select=F,W", *files)
+    rules = "--select=E,F,W", *([] if ALL_SAMPLES else ["--ignore=E501"])  # black is what shortens the lines
+    run_in(upstream, "-m", "ruff", "check", "--isolated", "--line-length=120", *rules, *files)
 
 
 def test_gather_backward_as_upstream_would_register_it(upstream):
@@ -100,11 +101,13 @@ def test_only_what_is_needed_comes_along():
     def kernels(name):
         code = exported(name).new[f"src/flag_gems/ops/{name}.py"]
         assert not re.search(r"^\s*(from|import) \.", code, re.MULTILINE)
+        assert name in PORTABLE or not re.search(r"^\s*(from|import) flag_gems", code, re.MULTILINE)
         assert code.count("logger.debug(") == 1
         return set(re.findall(r"def (\w+)_kernel\(", code))
 
     assert kernels("gather") == {"gems_read_by_index"}
     assert kernels("gather_backward") - kernels("index_add_") == {"slab_sums"}
+    assert kernels("scatter_reduce") - kernels("scatter_add") == {"gems_divide_by_count", "gems_zero_fill"}
 
 
 def test_the_pull_request_fills_the_template(tmp_path):
@@ -124,9 +127,10 @@ def test_the_pull_request_fills_the_template(tmp_path):
 def test_compute_ops_in_host_code_and_a_large_size_get_warnings(tmp_path, capsys):
     export_op.main(["scatter_add", "--out", str(tmp_path)])
     err, lines = capsys.readouterr().err, len((tmp_path / "src/flag_gems/ops/scatter_add.py").read_text().splitlines())
-    assert {("choice", "sort"), ("choice", "copy_")} <= set(
-        re.findall(r"(\w+)\.py:\d+: host code calls .* `(\w+)`", err)
-    )
+    warned = re.findall(r"(\w+)\.py:\d+: host code calls PyTorch's `(\w+)`", err)
+    in_kernels = [("update", "fill_"), ("choice", "sort"), ("choice", "copy_")]
+    assert warned == [*in_kernels, ("aliasing", "as_strided_"), ("aliasing", "copy_"), ("tracing", "copy_")]
+    assert [warning for warning in exported("embedding").warnings if "compute op" in warning] == []
     assert f"warning: scatter_add has {lines} lines" in err
 
 
