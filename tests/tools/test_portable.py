@@ -92,6 +92,8 @@ def test_crowded_rows(order, dtype):
 def test_upstreams_scatter_add_may_pass_a_widened_copy():
     src = torch.full((3,), 2048.0, dtype=torch.float16, device=DEVICE)
     assert operators.scatter_add_(torch.ones(1, device=DEVICE), 0, indices(1, (3,)), src).item() == 6145
+    with pytest.raises(RuntimeError, match="one dtype"):
+        operators.index_add_(torch.ones(1, device=DEVICE), 0, indices(1, (3,)), src)
 
 
 @pytest.mark.parametrize("rows", [1, 999])

@@ -84,8 +84,8 @@ def checked(name: str, out: torch.Tensor, dim: int, index: torch.Tensor, src: to
         raise NotImplementedError(f"{name}(): complex data is not supported")
     if index.dtype not in (torch.int32, torch.int64) and index.numel():
         raise RuntimeError(f"{name}(): Expected dtype int32 or int64 for index")
-    # `scatter_add` passes a widened copy as self.
-    if out.dtype not in (src.dtype, SUM_DTYPES.get(src.dtype)) or not out.device == index.device == src.device:
+    is_widened = name == "scatter_add_" and out.dtype == SUM_DTYPES.get(src.dtype)  # as `scatter_add` passes it
+    if not (is_widened or out.dtype == src.dtype) or not out.device == index.device == src.device:
         raise RuntimeError(f"{name}(): Expected one device, and one dtype for self and src")
     out, index, src = (item if item.ndim else item.view(1) for item in (out, index, src))
     if not -out.ndim <= dim < out.ndim:
