@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import flag_gems
-from flag_gems import demo
 from flag_gems.registry import NAMES
+from flag_gems.sample_calls import calls_of
 
 from . import timers
 
@@ -18,13 +18,13 @@ CORES_FOR_EACH = 4  # a plan compiles its kernels side by side
 
 def time_first_call(name, cache, shape):
     os.environ["TRITON_CACHE_DIR"] = cache
-    call, table = demo._calls(*shape)[name], torch.ones(shape, device=flag_gems.device)
-    copy, _ = table.clone(), table.cpu()  # PyTorch's own start-up is not counted
+    call = next(calls_of(name, shape))
+    native, _ = call.for_native(), call.tensors[-1].cpu()  # PyTorch's own start-up is not counted
     native_start = time.perf_counter()
-    expected = call(copy).cpu()
+    expected = native.run().cpu()
     start = time.perf_counter()
     with flag_gems.use_gems(strict=True):
-        result = call(table).cpu()
+        result = call.run().cpu()
         seconds = time.perf_counter() - start
     assert torch.equal(result, expected), f"wrong result for {name}"
     return {"detail": name, "native_ms": 1e3 * (start - native_start), "gems_ms": 1e3 * seconds}

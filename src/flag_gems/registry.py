@@ -40,7 +40,8 @@ class Row(NamedTuple):
     skips_autograd: bool = False  # a composite whose function does its own differentiation
 
 
-REGISTRY = (
+# Their functions only call planners, so executor.cpp can run them without Python. See docs/plans.md.
+PLANNED = (
     Row("gather", gather),
     Row("gather.out", gather),
     Row("gather_backward", gather_backward, COMPOSITE),
@@ -108,7 +109,13 @@ REGISTRY = (
     Row("linear", linear, SPARSE, skips_autograd=True),
 )
 
+# Their functions launch kernels themselves, as `kernel[grid](...)`.
+PLAIN: tuple[Row, ...] = ()
+
+REGISTRY = (*PLANNED, *PLAIN)
+
 # The autograd function of `matmul` and `linear` is Python's, but its products need not be.
 SHORTCUTS = (Shortcut(new_product, "(str name, Tensor left, Tensor right, Tensor? bias) -> Tensor", *SPARSE),)
 
-NAMES = tuple(dict.fromkeys(row.function.__name__ for row in REGISTRY))
+FUNCTIONS = tuple(dict.fromkeys(row.function for row in REGISTRY))
+NAMES = tuple(function.__name__ for function in FUNCTIONS)

@@ -5,13 +5,13 @@ import functools
 
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
+from torch._subclasses import DynamicOutputShapeException, FakeTensorMode
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import flag_gems
-from flag_gems import demo
 from flag_gems.registry import NAMES
+from flag_gems.sample_calls import calls_of
 
 from ..accuracy_utils import DEVICE, data, gems_assert_equal, indices
 from ..blocks import blocks
@@ -19,43 +19,50 @@ from ..blocks import blocks
 SHAPE = (16, 8) if DEVICE == "cpu" else (128, 64)
 
 
-@functools.cache
-def calls():
-    torch.manual_seed(0)
-    return demo._calls(*SHAPE)
-
-
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize(
     "mode", [torch.inference_mode, lambda: torch.autocast(DEVICE, torch.bfloat16)], ids=["inference", "autocast"]
 )
 def test_every_operator_in_a_mode(name, mode):
-    call, table = calls()[name], data(SHAPE)
+    call = next(calls_of(name, SHAPE))
     with mode():
-        expected = call(table.clone())
+        expected = call.for_native().run()
         with flag_gems.use_gems(strict=True) as gems:
-            found = call(table.clone())
+            found = call.run()
     assert name in gems.report()
     gems_assert_equal(found, expected)
+
+
+def needs_its_data_for_a_shape(call):
+    try:
+        with FakeTensorMode() as mode:
+            call.map(mode.from_tensor).run()
+    except DynamicOutputShapeException:
+        return True
+    return False
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", NAMES)
 def test_every_operator_on_a_side_stream_and_in_a_graph(name):
-    call, table, stream, graph = calls()[name], data(SHAPE), torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    later = data(SHAPE)
-    expected = call(later.clone())
+    call, stream, graph = next(calls_of(name, SHAPE)), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    expected, can_capture = call.for_native().run(), not needs_its_data_for_a_shape(call.for_native())
+    blank = call.map(lambda tensor: torch.zeros_like(tensor) if tensor.layout == torch.strided else tensor)
     stream.wait_stream(torch.cuda.current_stream())
     with flag_gems.use_gems(strict=True):
         with torch.cuda.stream(stream):
             torch.cuda._sleep(10_000_000)
-            beside = call(later.clone())
+            beside = call.map(torch.clone).run()
+        torch.cuda.synchronize()
+        gems_assert_equal(beside, expected)
+        if not can_capture:
+            return
         with torch.cuda.graph(graph):
-            replayed = call(table.clone())
-    table.copy_(later)
+            replayed = blank.run()
+    for captured, later in zip(blank.tensors, call.tensors, strict=True):
+        if captured is not later:
+            captured.copy_(later)
     graph.replay()
-    torch.cuda.synchronize()
-    gems_assert_equal(beside, expected)
     gems_assert_equal(replayed, expected)
 
 

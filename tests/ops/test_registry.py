@@ -1,17 +1,20 @@
 """Every row of the registry is reached by a plain PyTorch call, logs its line and launches our kernel."""
 
 import logging
+import re
 
 import pytest
 import torch
 
 import flag_gems
 from flag_gems.registry import NAMES, REGISTRY
+from flag_gems.runtime.compat import dispatcher
+from flag_gems.sample_calls import call_of
 
-from ..accuracy_utils import assert_like_native, aten, gems_assert_equal
-from ..calls import PLAIN_CALLS, operands, pruned
+from ..accuracy_utils import aten, gems_assert_equal
+from ..calls import SPELLINGS, square_operands
 
-LOG_LINES = {
+RELEASED_LOG_LINES = {
     "gather": ("gather", "GEMS GATHER"),
     "gather_backward": ("gather", "GEMS GATHER BACKWARD"),
     "scatter": ("scatter", "GEMS SCATTER"),
@@ -54,18 +57,33 @@ LOG_LINES = {
 }
 
 
-@pytest.mark.parametrize("row", REGISTRY, ids=lambda row: row.overload)
-def test_a_plain_call_reaches_our_kernel(row, launches, caplog):
-    call, name = PLAIN_CALLS[row.overload], row.function.__name__
-    expected, arguments = call(*operands()), operands()
+def assert_reaches(row, run, expected, launches, caplog):
+    name = row.function.__name__
     assert not launches
     with caplog.at_level(logging.DEBUG, "flag_gems"), flag_gems.use_gems(include=[name], strict=True) as gems:
-        result = call(*arguments)
-    file, line = LOG_LINES[name]
-    assert [(r.name, r.message) for r in caplog.records if r.funcName == name] == [(f"flag_gems.ops.{file}", line)]
-    assert launches
+        result = run()
+    lines = [(record.name, record.message) for record in caplog.records if record.funcName == name]
+    if name in RELEASED_LOG_LINES:
+        file, line = RELEASED_LOG_LINES[name]
+        assert lines == [(f"flag_gems.ops.{file}", line)]
+    else:  # upstream has now a space, now an underscore
+        assert [logger for logger, _ in lines] == [row.function.__module__]
+        assert re.fullmatch(f"GEMS {name.upper().replace('_', '[_ ]')}", lines[0][1])
+    assert launches, f"{name} launched no kernel"
     assert gems.report() == {name: {"gems": 1, "native": 0, "reasons": {}}}
     gems_assert_equal(result, expected)
+
+
+@pytest.mark.parametrize("row", REGISTRY, ids=lambda row: row.overload)
+def test_a_sample_reaches_our_kernel(row, launches, caplog):
+    call = call_of(row.overload, (4, 4))
+    assert_reaches(row, call.run, call.for_native().run(), launches, caplog)
+
+
+@pytest.mark.parametrize("row", [row for row in REGISTRY if row.overload in SPELLINGS], ids=lambda row: row.overload)
+def test_a_users_spelling_reaches_our_kernel(row, launches, caplog):
+    call, arguments = SPELLINGS[row.overload], square_operands()
+    assert_reaches(row, lambda: call(*arguments), call(*square_operands()), launches, caplog)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -77,48 +95,22 @@ def test_every_operator_can_be_called_by_name(name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_no_overload_is_left_out(name):
-    ours = {row.overload for row in REGISTRY if row.function.__name__ == name}
+    """PyTorch computes some `out=` overloads with the functional one, and copies the result."""
     overloads = {f"{name}.{overload}".removesuffix(".default") for overload in getattr(aten, name).overloads()}
     known = {key for key in overloads if torch._C._dispatch_has_kernel(f"aten::{key}")}
-    known = {
-        key for key in known if "dimname" not in key.lower() and ".dtype" not in key
-    }  # `out_dtype` is for dense tensors
-    assert known - ours == COMPOSED_BY_PYTORCH.keys() & known
-
-
-def bag_outs(x, index):
-    return {f"out{k}": (index if k else x).new_empty(0) for k in range(4)}
-
-
-# PyTorch computes these with the functional overload, and copies the result.
-COMPOSED_BY_PYTORCH = {
-    "index_put.out": lambda x, i, s, o: aten.index_put(x, [i[:, 0]], s, out=o),
-    "embedding.out": lambda x, i, s, o: aten.embedding(x, i[0], out=o),
-    "embedding_dense_backward.out": lambda x, i, s, o: aten.embedding_dense_backward(s, i[0], 4, -1, False, out=o),
-    "index_fill.int_Scalar_out": lambda x, i, s, o: aten.index_fill(x, 0, i[0], 7, out=o),
-    "index_fill.int_Tensor_out": lambda x, i, s, o: aten.index_fill.int_Tensor_out(x, 0, i[0], s[0, 0], out=o),
-    "put.out": lambda x, i, s, o: aten.put(x, i, s, True, out=o),
-    "_embedding_bag.out": lambda x, i, s, o: aten._embedding_bag(x, i[0], i[0, :1] * 0, **bag_outs(x, i))[0],
-    "_embedding_bag_forward_only.out": lambda x, i, s, o: aten._embedding_bag_forward_only(
-        x, i[0], i[0, :1] * 0, **bag_outs(x, i)
-    )[0],
-    "_embedding_bag_dense_backward.out": lambda x, i, s, o: aten._embedding_bag_dense_backward(
-        s[:1], i[0], i[0] * 0, i[0, :1], i[0], 4, False, 0, None, out=o
-    ),
-    "_embedding_bag_per_sample_weights_backward.out": lambda x, i, s, o: (
-        aten._embedding_bag_per_sample_weights_backward(s[:1], x, i[0], i[0, :1] * 0, i[0] * 0, 0, out=o[0])
-    ),
-    "linear.out": lambda x, i, s, o: aten.linear(s, pruned(x), out=o),
-}
-
-
-@pytest.mark.parametrize("overload", COMPOSED_BY_PYTORCH)
-def test_composed_overloads_reach_our_kernels(overload):
-    assert_like_native(COMPOSED_BY_PYTORCH[overload], *operands())
+    for key in known - {row.overload for row in REGISTRY}:
+        if "dimname" in key.lower() or ".dtype" in key:  # `out_dtype` is for dense tensors
+            continue
+        assert dispatcher.out_names(dispatcher.overload_named(key)), f"{key} needs a row"
+        call = call_of(key, (4, 4))
+        expected = call.for_native().run()
+        with flag_gems.use_gems(strict=True) as gems:
+            gems_assert_equal(call.run(), expected)
+        assert gems.report(), f"{key} needs a row"
 
 
 def test_direct_calls_take_upstreams_arguments(launches):
-    x, index, src, out = operands()
+    x, index, src, out = square_operands()
     assert flag_gems.gather(inp=x, dim=0, index=index, out=out, sparse_grad=False) is out
     gems_assert_equal(out, x.gather(0, index))
     gems_assert_equal(flag_gems.scatter(x, 0, index, src, "add"), x.scatter_add(0, index, src))
@@ -127,7 +119,7 @@ def test_direct_calls_take_upstreams_arguments(launches):
 
 
 def test_direct_calls_fall_back_and_are_counted():
-    x, index, src, _ = operands()
+    x, index, src, _ = square_operands()
     gems_assert_equal(flag_gems.gather(x * 1j, 0, index), (x * 1j).gather(0, index))
     with flag_gems.use_gems() as gems:
         flag_gems.scatter(x, 0, index, src, reduce="add")

@@ -10,13 +10,13 @@ import torch
 from torch.nn import functional
 
 import flag_gems
-from flag_gems.registry import REGISTRY
+from flag_gems.registry import PLANNED
 from flag_gems.runtime import executor
 from flag_gems.runtime.compat import driver
 
 from ..accuracy_utils import ALL_DTYPES, DEVICE, aten, data, determinism, gems_assert_equal, indices, run_python
 from ..blocks import blocks
-from ..calls import PLAIN_CALLS, operands
+from ..calls import call_and_operands
 from ..conftest import NATIVE, ON_GPU
 
 pytestmark = pytest.mark.skipif(ON_GPU and not driver.AVAILABLE, reason="needs an NVIDIA card and a known Triton")
@@ -41,9 +41,9 @@ def python_calls(replan):
 @pytest.mark.sanitize
 @pytest.mark.usefixtures("with_smem")
 @pytest.mark.parametrize("deterministic", [False, True])
-@pytest.mark.parametrize("row", REGISTRY, ids=lambda row: row.overload)
+@pytest.mark.parametrize("row", PLANNED, ids=lambda row: row.overload)
 def test_every_row_runs_new_sizes_without_python(row, deterministic, python_calls):
-    call, name = PLAIN_CALLS[row.overload], row.function.__name__
+    (call, operands), name = call_and_operands(row), row.function.__name__
     expected = call(*operands(14, seed=1))
     with determinism(deterministic), flag_gems.use_gems(include=[name], strict=True) as gems:
         call(*operands(10))

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import flag_gems
-from flag_gems.registry import REGISTRY, SPARSE
+from flag_gems.registry import PLANNED, SPARSE
 from flag_gems.runtime import executor, toolchain
 from flag_gems.runtime.compat import driver
 
 from ..accuracy_utils import UNMEASURED, data, gems_assert_equal, indices, run_python
-from ..calls import PLAIN_CALLS, operands
+from ..calls import call_and_operands
 
 REASON = "a kernel cannot be built: OSError: no compiler here"
 
@@ -36,8 +36,8 @@ def attempts(either_executor, replan):
 def test_every_call_is_natives_with_one_warning(attempts):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for row in (row for row in REGISTRY if row.dispatch_keys != SPARSE):
-            call, name = PLAIN_CALLS[row.overload], row.function.__name__
+        for row in (row for row in PLANNED if row.dispatch_keys != SPARSE):
+            (call, operands), name = call_and_operands(row), row.function.__name__
             with flag_gems.use_gems() as gems:
                 found = call(*operands())
             gems_assert_equal(found, call(*operands()))

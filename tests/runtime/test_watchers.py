@@ -10,7 +10,7 @@ import flag_gems
 from flag_gems.registry import REGISTRY, SPARSE
 
 from ..accuracy_utils import DEVICE, aten, data, gems_assert_equal, indices
-from ..calls import PLAIN_CALLS, operands
+from ..calls import SPELLINGS, call_and_operands
 
 every_row = pytest.mark.parametrize("row", REGISTRY, ids=lambda row: row.overload)
 every_dense_row = pytest.mark.parametrize(
@@ -48,7 +48,7 @@ class Wrapper(torch.Tensor):
         return tree_map_only(torch.Tensor, lambda t: cls(t, wrappers[0].seen), func(*inner_args, **inner_kwargs))
 
 
-def warm(call):
+def warm(call, operands):
     for _ in range(3):
         call(*operands())
 
@@ -62,10 +62,10 @@ def test_a_dispatch_mode_sees_a_warm_call(row):
             found = call(*arguments)
         return watcher.seen, found
 
-    call = PLAIN_CALLS[row.overload]
+    call, operands = call_and_operands(row)
     native, expected = seen_in(call)
     with flag_gems.use_gems(strict=True):
-        warm(call)
+        warm(call, operands)
         ours, found = seen_in(call)
     if row.dispatch_keys == SPARSE:  # native was given a dense factor
         native, ours = ([func for func in seen if "mm" in func.__name__] for seen in (native, ours))
@@ -79,10 +79,10 @@ def test_a_subclass_sees_a_warm_call(row):
         seen = []
         return seen, call(*[Wrapper(tensor, seen) for tensor in operands()]).inner
 
-    call = PLAIN_CALLS[row.overload]
+    call, operands = call_and_operands(row)
     native, expected = seen_in(call)
     with flag_gems.use_gems(strict=True):
-        warm(call)
+        warm(call, operands)
         ours, found = seen_in(call)
     assert ours == native != []
     gems_assert_equal(found, expected)
@@ -90,11 +90,13 @@ def test_a_subclass_sees_a_warm_call(row):
 
 @pytest.mark.parametrize("row", [row for row in REGISTRY if row.dispatch_keys == SPARSE], ids=lambda row: row.overload)
 def test_a_subclass_sees_a_warm_product(row):
-    call, seen, (x, index, src, out) = PLAIN_CALLS[row.overload], [], operands()
+    (call, operands), seen = call_and_operands(row), []
     expected = call(*operands())
     with flag_gems.use_gems(strict=True):
-        warm(call)
-        found = call(x, index, Wrapper(src, seen), Wrapper(out, seen))
+        warm(call, operands)
+        given = operands()
+        factor = given[0] if row.overload in SPELLINGS else next(item for item in given if item.layout != torch.strided)
+        found = call(*[item if item is factor else Wrapper(item, seen) for item in given])
     assert any("mm" in func.__name__ for func in seen)
     gems_assert_equal(found.inner, expected)
 
@@ -102,10 +104,10 @@ def test_a_subclass_sees_a_warm_product(row):
 @pytest.mark.usefixtures("unmeasured")
 @every_dense_row
 def test_a_trace_of_a_warm_call_holds_for_other_inputs(row):
-    call = PLAIN_CALLS[row.overload]
+    call, operands = call_and_operands(row)
     expected = call(*operands(seed=1))
     with flag_gems.use_gems(strict=True):
-        warm(call)
+        warm(call, operands)
         traced = make_fx(call)(*operands())
     gems_assert_equal(traced(*operands(seed=1)), expected)
 

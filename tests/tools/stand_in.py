@@ -93,7 +93,8 @@ FILES = {
             def run(self):
                 shapes = (9,), (4, 3, 2)
                 cases = [case for shape in shapes for case in self.input_fn(shape, torch.float32, flag_gems.device)]
-                assert [self.torch_op(*case) for case in cases]
+                cases = [case if isinstance(case[-1], dict) else (*case, {}) for case in cases]
+                assert [self.torch_op(*args, **kwargs) for *args, kwargs in cases]
     """,
 }
 

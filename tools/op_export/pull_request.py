@@ -100,11 +100,11 @@ def _docstring(module: Module, name: str) -> str:
 
 
 def _test_and_benchmark(row: Row) -> dict[str, str]:
-    name, module = row.function.__name__, TOOL.module(f"{__package__}.inputs")
+    name, module = row.function.__name__, SOURCE.module("flag_gems.samples")
     input_fn = f"{name.strip('_')}_inputs"
     if input_fn not in module.definitions:
         raise ExportError(f"add `{input_fn}` to {module.path}: the exported test and benchmark need its arguments")
-    inputs = Bundle(TOOL, Symbol(module, input_fn))
+    inputs = Bundle(SOURCE, Symbol(module, input_fn))
     results = torch._C._get_schema(f"aten::{name}", row.overload.partition(".")[2]).returns
     fields = {
         "name": name,

@@ -1,4 +1,4 @@
-"""Writes after.json for FOLDER/exported.py, and before.json for upstream's function of the same name.
+"""Writes after.json for FOLDER/exported.py and samples.py, and before.json for upstream's function.
 
 Usage: side_by_side.py NAME FOLDER, with upstream's `flag_gems` on the path.
 """
@@ -20,7 +20,9 @@ DTYPES = (torch.float16, torch.float32, torch.bfloat16)
 
 
 def milliseconds(function: Callable[..., Any], arguments: tuple[Any, ...]) -> float:
-    return triton.testing.do_bench(functools.partial(function, *arguments), warmup=5, rep=20, return_mode="median")
+    args, kwargs = (arguments[:-1], arguments[-1]) if isinstance(arguments[-1], dict) else (arguments, {})
+    call = functools.partial(function, *args, **kwargs)
+    return triton.testing.do_bench(call, warmup=5, rep=20, return_mode="median")
 
 
 def described(argument: Any) -> str:
@@ -30,8 +32,8 @@ def described(argument: Any) -> str:
 
 
 def main(name: str, folder: Path) -> None:
-    sys.path.append(str(folder))  # `inputs` lies beside this script
-    inputs_of = getattr(importlib.import_module("inputs"), f"{name.strip('_')}_inputs")
+    sys.path.append(str(folder))
+    inputs_of = getattr(importlib.import_module("samples"), f"{name.strip('_')}_inputs")
     exported, native = getattr(importlib.import_module("exported"), name), getattr(torch.ops.aten, name)
     upstream = getattr(importlib.import_module("flag_gems.ops"), name, None)
     parameters = exported.__code__.co_varnames

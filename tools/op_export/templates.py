@@ -42,8 +42,10 @@ def reference_of(argument):
 def test_accuracy_{marker}(shape, dtype):
     torch.manual_seed(0)
     for arguments in {input_fn}(shape, dtype, flag_gems.device):
-        ref_out = torch.ops.aten.{name}(*map(reference_of, arguments))
-        res_out = flag_gems.{name}(*arguments)
+        args = [item for item in arguments if not isinstance(item, dict)]
+        kwargs = arguments[-1] if isinstance(arguments[-1], dict) else {{}}
+        ref_out = torch.ops.aten.{name}(*map(reference_of, args), **kwargs)
+        res_out = flag_gems.{name}(*args, **kwargs)
         gems_assert_close(res_out{first}, ref_out{first}, dtype)
 """
 

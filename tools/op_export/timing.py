@@ -1,11 +1,13 @@
 """Times an export beside native and upstream's own kernel, in a process that imports upstream's `flag_gems`."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+from flag_gems import samples
 from perf_report import markdown
 from perf_report.comparison import compare
 from perf_report.records import read_record
@@ -21,6 +23,7 @@ def performance(checkout: Path, name: str, code: str) -> str:
     with tempfile.TemporaryDirectory() as folder:
         module, after, before = (Path(folder, file) for file in ("exported.py", "after.json", "before.json"))
         module.write_text(code, encoding="utf-8")
+        shutil.copy(samples.__file__, folder)
         paths = [str(checkout.resolve() / "src"), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONDONTWRITEBYTECODE": "1"}
         command = sys.executable, SCRIPT, name, folder

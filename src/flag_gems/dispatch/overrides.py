@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from ..registry import NAMES, REGISTRY, SHORTCUTS, Row
+from ..registry import NAMES, PLANNED, REGISTRY, SHORTCUTS, Row
 from ..runtime.compat import dispatcher
 from ..runtime.entries import IN_PYTHON, OFF, ON, Entries, Entry
 from ..runtime.fallback import REJECTED, DecomposeError, UnsupportedError, is_rejection, reason_of
@@ -84,6 +84,7 @@ class Overrides:
                 return None
             return counts.native_counter((name, reason_of(refusal) if refusal else None))
 
-        planned = Planned(function, logging.getLogger(function.__module__), counter_of, self._is_lenient)
+        logger = logging.getLogger(function.__module__)
+        planned = Planned(function, logger, counter_of, self._is_lenient) if row in PLANNED else None
         own = [Entry(overload, key, override, self._switches[name], planned) for key in row.dispatch_keys]
         return entries_around_autograd(overload) + own if row.skips_autograd else own

@@ -33,6 +33,10 @@ def keyword_names(overload: Any) -> tuple[str, ...]:
     return tuple([parameter.name for parameter in overload._schema.arguments if parameter.kwarg_only])
 
 
+def out_names(overload: Any) -> list[str]:
+    return [parameter.name for parameter in overload._schema.arguments if parameter.is_out]
+
+
 def in_schema_order(overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     """An argument for each parameter."""
     rest = overload._schema.arguments[len(args) :]

@@ -1,6 +1,8 @@
-"""The arguments for exported tests and benchmarks: `<operator>_inputs` serves an operator, in place or not.
+"""The table of samples. The demo, the tests, the benchmarks, the exports and the manual all read it.
 
-Each yields tuples of aten's positional arguments, for a shape of any rank.
+An entry is `<operator>_inputs`, without the operator's outer underscores, so it serves the in-place form too. For a
+shape of any rank it yields aten's arguments: a tuple, which may end in a dict of keywords. Between them they reach
+every overload; `out=` is added where needed. The docstring says how users reach the operator.
 """
 
 import math
@@ -27,84 +29,106 @@ def random_rows(shape: Shape, device: str) -> torch.Tensor:
 
 
 def gather_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
+    """`torch.gather`"""
     for dim in sorted({0, len(shape) - 1}):
         yield whole_numbers(shape, dtype, device), dim, torch.randint(shape[dim], tuple(shape), device=device)
 
 
 def gather_backward_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
+    """the gradient of `gather`"""
     for inp, dim, index in gather_inputs(shape, dtype, device):
         yield whole_numbers(shape, dtype, device), inp, dim, index, False
 
 
 def scatter_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
+    """`torch.scatter` of a tensor or a scalar, with or without `reduce="add"` or `"multiply"`"""
     for inp, dim, index in gather_inputs(shape, dtype, device):
         distinct = index.argsort(dim).narrow(dim, 0, (shape[dim] + 1) // 2)
         yield inp, dim, distinct, whole_numbers(shape, dtype, device)
+    yield inp.clone(), dim, distinct, 2
+    yield inp.clone(), dim, distinct, whole_numbers(shape, dtype, device), {"reduce": "multiply"}
+    yield inp.clone(), dim, distinct, 2, {"reduce": "add"}
 
 
 def scatter_add_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
+    """`torch.scatter_add`"""
     for arguments in gather_inputs(shape, dtype, device):
         yield *arguments, whole_numbers(shape, dtype, device)
 
 
 def scatter_reduce_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
-    for reduce in ("mean", "amax"):
-        yield *next(scatter_add_inputs(shape, dtype, device)), reduce
+    """`torch.scatter_reduce`: sum, prod, mean, amax and amin, with or without `include_self`"""
+    for reduce in ("amax", "mean"):
+        yield *next(scatter_add_inputs(shape, dtype, device)), reduce, {"include_self": reduce == "amax"}
 
 
 def index_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
+    """`x[i]`, `x[:, i, j]`, `x[mask]`"""
     yield whole_numbers(shape, dtype, device), [random_rows(shape, device)]
 
 
 def index_put_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
+    """`torch.index_put`, with or without `accumulate`, and `x[i] = v`"""
     for rows, accumulate in ((torch.randperm(shape[0], device=device), False), (random_rows(shape, device), True)):
         yield whole_numbers(shape, dtype, device), [rows], whole_numbers(shape, dtype, device), accumulate
 
 
 def index_put_impl_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
+    """the gradient of `x[i]`"""
     yield from index_put_inputs(shape, dtype, device)
 
 
 def index_select_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
+    """`torch.index_select`"""
     yield whole_numbers(shape, dtype, device), 0, random_rows(shape, device)
 
 
 def index_add_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
+    """`torch.index_add`, and the gradient of `index_select`"""
     yield whole_numbers(shape, dtype, device), 0, random_rows(shape, device), whole_numbers(shape, dtype, device)
 
 
 def index_reduce_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
-    for reduce in ("mean", "amax"):
-        yield *next(index_add_inputs(shape, dtype, device)), reduce
+    """`torch.index_reduce`"""
+    for reduce in ("amax", "mean"):
+        yield *next(index_add_inputs(shape, dtype, device)), reduce, {"include_self": reduce == "mean"}
 
 
 def index_copy_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
+    """`torch.index_copy`"""
     rows = torch.randperm(shape[0], device=device)
     yield whole_numbers(shape, dtype, device), 0, rows, whole_numbers(shape, dtype, device)
 
 
 def index_fill_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
-    yield whole_numbers(shape, dtype, device), 0, random_rows(shape, device), 7.0
+    """`torch.index_fill`"""
+    for value in (7.0, torch.full((), 7, dtype=dtype, device=device)):
+        yield whole_numbers(shape, dtype, device), 0, random_rows(shape, device), value
 
 
 def take_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
+    """`torch.take`"""
     yield whole_numbers(shape, dtype, device), torch.randint(math.prod(shape), tuple(shape), device=device)
 
 
 def put_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
+    """`torch.put`, and the gradient of `take`"""
     yield *next(take_inputs(shape, dtype, device)), whole_numbers(shape, dtype, device), True
 
 
 def embedding_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
+    """`F.embedding`"""
     yield whole_numbers(as_matrix(shape), dtype, device), random_rows(shape, device)
 
 
 def embedding_dense_backward_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
+    """the gradient of `embedding`, where PyTorch composes it"""
     for padding_idx, scale_grad_by_freq in ((-1, False), (0, True)):
         yield *next(embedding_inputs(shape, dtype, device)), shape[0], padding_idx, scale_grad_by_freq
 
 
 def embedding_backward_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
+    """the gradient of `embedding`"""
     for arguments in embedding_dense_backward_inputs(shape, dtype, device):
         yield *arguments, False
 
@@ -117,19 +141,65 @@ def bags_of_four(shape: Shape, dtype: torch.dtype, device: str) -> tuple[torch.T
 
 
 def embedding_bag_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
+    """`F.embedding_bag`"""
     for mode in range(3):
         yield *bags_of_four(shape, dtype, device)[:3], False, mode
 
 
 def embedding_bag_forward_only_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
+    """`F.embedding_bag`, where no gradient is needed"""
     yield from embedding_bag_inputs(shape, dtype, device)
 
 
 def embedding_bag_dense_backward_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
+    """the gradient of a bag's table"""
     _, indices, offsets, bag_of, grad = bags_of_four(shape, dtype, device)
     yield grad, indices, bag_of, bag_of.bincount(), offsets, shape[0], False, 0, None
 
 
 def embedding_bag_per_sample_weights_backward_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
+    """the gradient of a bag's weights"""
     *saved, grad = bags_of_four(shape, dtype, device)
     yield grad, *saved, 0
+
+
+def factors(shape: Shape, dtype: torch.dtype, device: str, *batch: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """A square matrix that stores its diagonal blocks and about a fifth of the others, and a dense one."""
+    rows, width = as_matrix(shape)
+    side = math.gcd(rows, 64 if rows > 8 else 2)
+    kept = (torch.rand(rows // side, rows // side, device=device) < 0.2).fill_diagonal_(True)
+    full = whole_numbers((*batch, rows, rows), dtype, device) * kept.to(dtype).kron(
+        kept.new_ones(side, side, dtype=dtype)
+    )
+    return full.to_sparse_bsr(side), whole_numbers((*batch, rows, width), dtype, device)
+
+
+def mm_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
+    """`torch.mm` with a [block-sparse](block-sparse.md) factor"""
+    yield factors(shape, dtype, device)
+
+
+def addmm_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
+    """`torch.addmm` with one"""
+    yield whole_numbers(as_matrix(shape), dtype, device), *factors(shape, dtype, device), {"alpha": 2, "beta": 2}
+
+
+def bmm_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
+    """`torch.bmm` with one"""
+    yield factors(shape, dtype, device, 1)
+
+
+def baddbmm_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
+    """`torch.baddbmm` with one"""
+    yield whole_numbers((1, *as_matrix(shape)), dtype, device), *factors(shape, dtype, device, 1)
+
+
+def matmul_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
+    """`a @ b` with one"""
+    yield factors(shape, dtype, device)
+
+
+def linear_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
+    """`F.linear` with a block-sparse weight"""
+    weight, dense = factors(shape, dtype, device)
+    yield dense.t(), weight, whole_numbers(shape[:1], dtype, device)
