@@ -12,13 +12,15 @@ from hypothesis import HealthCheck, settings
 if not torch.cuda.device_count():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
+from triton.runtime import KernelInterface
+
 import flag_gems
 from flag_gems.ops._common import advanced, checks
-from flag_gems.registry import NAMES
 from flag_gems.runtime import device, executor, native
 from flag_gems.runtime.compat import driver
+from flag_gems.runtime.plan import Variant
 
-from . import quick_interpreter
+from . import markers, quick_interpreter
 from .emulated_driver import Driver, Launched
 
 ON_GPU = flag_gems.device == "cuda"
@@ -58,8 +60,7 @@ def pytest_configure(config):
     QUICK_MODE |= config.getoption("--quick") or config.getoption("--mode") == "quick"
     config.addinivalue_line("markers", "gpu: needs a GPU")
     config.addinivalue_line("markers", "sanitize: small tests that between them launch every kernel")
-    for name in NAMES:
-        config.addinivalue_line("markers", f"{name.lstrip('_')}: tests of {name}")
+    config.pluginmanager.register(markers)
 
 
 def pytest_collection_finish():
@@ -145,7 +146,7 @@ class Launches(list):
 
 @pytest.fixture
 def launches(replan):
-    """Every kernel launch in this test, by either executor."""
+    """Every kernel launch in this test, plain or by either executor."""
     seen, launchers_of = Launches(), executor.launchers_of
 
     def spy(variant, start):
@@ -154,7 +155,12 @@ def launches(replan):
     def spies_of(plan):
         return [spy(step.variant, start) for step, start in zip(plan.launches, launchers_of(plan), strict=True)]
 
+    def plain_spy(kernel, grid, start=KernelInterface.__getitem__):
+        seen.append(Launched(Variant(kernel, *[None] * 6), grid, 0, {}))
+        return start(kernel, grid)
+
     replan.setattr(executor, "launchers_of", spies_of)
+    replan.setattr(KernelInterface, "__getitem__", plain_spy)
     if driver.AVAILABLE:
         Driver(seen.append).install(replan.setattr)
     return seen

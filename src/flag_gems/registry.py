@@ -26,6 +26,7 @@ from .ops.scatter_reduce import scatter_reduce, scatter_reduce_
 from .ops.take import take
 from .runtime.device import device
 from .runtime.entries import Shortcut
+from .runtime.toolchain import refusing_failed_builds
 
 BACKEND = (device.upper(),)
 # PyTorch splits a composite into its parts at the autograd key, so a backend kernel alone would never see it.
@@ -38,6 +39,10 @@ class Row(NamedTuple):
     function: Callable[..., Any]
     dispatch_keys: tuple[str, ...] = BACKEND
     skips_autograd: bool = False  # a composite whose function does its own differentiation
+
+    @property
+    def implementation(self) -> Callable[..., Any]:
+        return self.function if self in PLANNED else refusing_failed_builds(self.function)
 
 
 # Their functions only call planners, so executor.cpp can run them without Python. See docs/plans.md.

@@ -1,20 +1,25 @@
-"""Compiles what a range of calls would launch, for the target and any dtypes on the command line. It needs no GPU.
+"""Compiles what a range of calls would launch, for a target and dtypes. It needs no GPU.
 
 Compiling and interpreting cannot share a process, so test_compile.py runs this in a fresh one.
 """
 
+import argparse
+import contextlib
+import functools
 import json
 import math
 import re
-import sys
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.runtime import JITFunction
 
 from flag_gems import registry as ops
 from flag_gems.runtime import device, executor
 from flag_gems.runtime.compat import compiler, driver
+from flag_gems.runtime.fallback import UnsupportedError
+from flag_gems.sample_calls import calls_of
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -22,6 +27,7 @@ TARGETS = {
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
 SHARED_BYTES = {"sm_80": 163 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
+SAMPLE_SHAPES = (1,), (6, 10), (2048, 1024)  # Triton makes an integer that is 1 a constexpr
 WRITES_SHARED = re.compile(r"elementwise_inline_asm .*\b(st|red|atom)(\.volatile)?\.shared")
 
 
@@ -96,6 +102,13 @@ def multiply_blocks(dtype):
         ops.mm(torch.empty(1024, 8192, dtype=dtype), sparse)
 
 
+def call_samples(names, dtype):
+    for function in (function for function in ops.FUNCTIONS if function.__name__ in names):
+        for call in (call for shape in SAMPLE_SHAPES for call in calls_of(function.__name__, shape, dtype)):
+            with contextlib.suppress(UnsupportedError):
+                function(*call.args, **call.kwargs)
+
+
 def assert_runs_once(kernel):
     """Triton may clone impure assembly for a second layout, or give one element to several threads."""
     source, laid_out = (
@@ -107,7 +120,7 @@ def assert_runs_once(kernel):
         assert elements % (32 * kernel.metadata.num_warps) == 0, kernel.name
 
 
-def main(name, *dtypes):
+def main(name, dtypes, operators):
     target, compiled = TARGETS[name], []
     triton.runtime.driver.set_active(AbsentDriver(target))
     is_nvidia = target.backend == "cuda"
@@ -137,9 +150,20 @@ def main(name, *dtypes):
             assert compiled[-1].metadata.shared <= device.TRITONS_OWN_SHARED_BYTES
         return lambda *arguments: None
 
+    def compile_plain(kernel, grid, *args, **kwargs):
+        compiled.append(kernel.warmup(*args, grid=grid, **kwargs))
+        advice = "needs @triton.jit(debug=True), or else a GPU skips its device_assert"
+        assert compiled[-1].metadata.debug or "device_assert" not in kernel.src, f"{kernel.__name__} {advice}"
+        for tensor in (item for item in (*args, *kwargs.values()) if isinstance(item, torch.Tensor)):
+            tensor.untyped_storage().fill_(0)  # the host may read what it would have written
+
     executor.launchers_of = lambda plan: list(map(compile_instead, plan.launches))
-    for dtype in dtypes or ("bfloat16", "float32", "float64", "int8", "bool"):
-        call_operators(getattr(torch, dtype))
+    JITFunction.__getitem__ = lambda kernel, grid: functools.partial(compile_plain, kernel, grid)
+    for dtype in (getattr(torch, name) for name in dtypes):
+        if not operators:
+            call_operators(dtype)
+        if dtype.is_floating_point and dtype != torch.float64:
+            call_samples(operators or {row.function.__name__ for row in ops.PLAIN}, dtype)
     assembly = "".join(kernel.asm.get("ptx", "") for kernel in compiled)
     instructions = sorted(
         {word for word in assembly.split() if word.startswith(("ld.", "atom.", "red.", "cp.", "wgmma."))}
@@ -148,4 +172,8 @@ def main(name, *dtypes):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser()
+    parser.add_argument("name", choices=TARGETS)
+    parser.add_argument("dtypes", nargs="*", default=["bfloat16", "float32", "float64", "int8", "bool"])
+    parser.add_argument("--operators", nargs="*", help="only the samples of these")
+    main(**vars(parser.parse_args()))

@@ -23,21 +23,36 @@ from ..accuracy_utils import (
 )
 from ..blocks import blocks
 from ..conftest import ALL_SAMPLES, forget_plans
+from ..markers import for_chosen_operators
+
+every_target = pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
+def compile_for(*arguments):
+    no_gpu = {"TRITON_INTERPRET": None, "CUDA_VISIBLE_DEVICES": ""}
+    done = run_python("-m", "tests.kernels.compile_kernels", *arguments, **no_gpu, **UNMEASURED)
+    found = json.loads(done.stdout.splitlines()[-1])
+    misnamed = [name for name in found["kernels"] if not re.fullmatch(r"gems_\w+_kernel", name)]
+    assert not misnamed, "users find our kernels in a profile as gems_<what it does>_kernel"
+    return found
+
+
+@every_target
+@for_chosen_operators
+def test_the_samples_compile(target, chosen_operators):
+    assert compile_for(target, "bfloat16", "--operators", *chosen_operators)["kernels"]
+
+
+@every_target
 def test_every_kernel_compiles(target):
     dtypes = () if ALL_SAMPLES or target == "sm_90" else ("bfloat16",)  # which has the most kernels and special cases
-    no_gpu = {"TRITON_INTERPRET": None, "CUDA_VISIBLE_DEVICES": ""}
-    done = run_python("-m", "tests.kernels.compile_kernels", target, *dtypes, **no_gpu, **UNMEASURED)
-    found = json.loads(done.stdout.splitlines()[-1])
+    found = compile_for(target, *dtypes)
     nvidia_only = ["radix_sort.py", "key_scan.py"] if target == "gfx942" else []  # AMD takes torch.sort instead
     source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py") if path.name not in nvidia_only)
-    kernels = sorted(re.findall(r"@triton\.jit\ndef (\w+_kernel)\(", source))
+    kernels = sorted(re.findall(r"(?m)^def (gems_\w+)\(", source))
     if target != "sm_90":  # elsewhere a product always checks its own pattern
         kernels.remove("gems_bsr_check_pattern_kernel")
     assert found["kernels"] == kernels
-    assert all(name.startswith("gems_") for name in kernels)  # by which users find them in a profile
     if target == "sm_90":  # a lost alignment hint changes no result, only the speed
         atomics = r"(atom|red)\.global.*v4\.f32", r"(atom|red)\.global.*(v2\.bf16|bf16x2)"
         for wanted in (

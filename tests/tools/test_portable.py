@@ -6,7 +6,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from triton.runtime.interpreter import GridExecutor
 
 from flag_gems.runtime.compat import interpreter
 from op_export.portable import operators, scatter, slabs
@@ -14,21 +13,8 @@ from op_export.portable import operators, scatter, slabs
 from ..accuracy_utils import ALL_DTYPES, DEVICE, FLOAT_DTYPES, aten, data, gems_assert_equal, indices, run_python
 from ..ops.strategies import INDEX_DTYPES, relaid, shapes
 
-pytestmark = pytest.mark.usefixtures("unmeasured", "repaired")
-
-
-@pytest.fixture(scope="module")
-def repaired():
-    """The interpreter's repairs, which our own launches apply."""
-    with pytest.MonkeyPatch.context() as patch:
-        launch = GridExecutor.__call__
-
-        def repaired_launch(*args, **kwargs):
-            with interpreter._repairs():
-                launch(*args, **kwargs)
-
-        patch.setattr(GridExecutor, "__call__", repaired_launch)
-        yield
+pytestmark = pytest.mark.usefixtures("unmeasured")
+interpreter.repair_kernels_of("op_export")
 
 
 def assert_like_native(name, first, *rest, **keywords):

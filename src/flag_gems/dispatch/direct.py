@@ -46,6 +46,7 @@ def publish(function: Callable[P, R]) -> Callable[P, R]:
     """
     name = function.__name__
     row = next(row for row in REGISTRY if row.function is function)
+    implementation = row.implementation
     routes: dict[tuple[Any, ...], _Route] = {}
 
     @functools.wraps(function)
@@ -60,7 +61,7 @@ def publish(function: Callable[P, R]) -> Callable[P, R]:
             tensors = list(_tensors((*args, *kwargs.values())))
             if _are_plain(tensors, row):
                 try:
-                    return _noting_writes(function(*args, **kwargs), tensors)
+                    return _noting_writes(implementation(*args, **kwargs), tensors)
                 except Exception as error:
                     if not (isinstance(error, UnsupportedError | DecomposeError) or is_rejection(error)):
                         raise

@@ -57,7 +57,7 @@ class Overrides:
         return [entry for row in REGISTRY if row.function.__name__ == name for entry in self._entries_for(row)]
 
     def _entries_for(self, row: Row) -> list[Entry]:
-        function, name, overload = row.function, row.function.__name__, dispatcher.overload_named(row.overload)
+        function, name, overload = row.implementation, row.function.__name__, dispatcher.overload_named(row.overload)
 
         def override(_keyset: Any, *args: Any, **kwargs: Any) -> Any:
             try:
@@ -84,7 +84,7 @@ class Overrides:
                 return None
             return counts.native_counter((name, reason_of(refusal) if refusal else None))
 
-        logger = logging.getLogger(function.__module__)
+        logger = logging.getLogger(row.function.__module__)
         planned = Planned(function, logger, counter_of, self._is_lenient) if row in PLANNED else None
         own = [Entry(overload, key, override, self._switches[name], planned) for key in row.dispatch_keys]
         return entries_around_autograd(overload) + own if row.skips_autograd else own

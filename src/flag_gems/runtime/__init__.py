@@ -13,3 +13,8 @@ from . import device
 
 _cpu = SimpleNamespace(**vars(torch.cpu) | {"device": contextlib.nullcontext})
 torch_device_fn: Any = torch.cuda if device.GPU_COUNT else _cpu
+
+if device.INTERPRETED:
+    from .compat.interpreter import repair_kernels_of
+
+    repair_kernels_of("flag_gems")

@@ -25,9 +25,10 @@ def decompose_if_subclass_like(*tensors: Any) -> None:
         raise DecomposeError
 
 
-def note_rejection(error: Exception) -> None:
-    """A planner raised this. What native accepts depends on the device and the release, so it gets the last word."""
+def note_rejection(error: Exception) -> Exception:
+    """A check raised this. What native accepts depends on the device and the release, so it gets the last word."""
     vars(error).setdefault("is_rejection", True)
+    return error
 
 
 def is_rejection(error: Exception) -> bool:

@@ -1,4 +1,4 @@
-"""Sends a plan's calls to native where its kernels cannot be compiled or loaded, before anything is written."""
+"""Sends calls to native where their kernels cannot be compiled or loaded, before anything is written."""
 
 import threading
 import warnings
@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import triton
 
+from .compat.compiler import is_build_failure
 from .fallback import UnsupportedError
 from .plan import Plan
 
@@ -14,7 +15,7 @@ T = TypeVar("T")
 
 LONGEST_CAUSE = 120
 
-_reasons: dict[Any, str] = {}  # by a plan's device and kernels, so that no other class of sizes tries them again
+_reasons: dict[Any, str] = {}  # by a plan's device and kernels, or by a plain function, so that none is tried again
 _works = threading.Event()
 
 
@@ -34,13 +35,39 @@ def loaded(plan: Plan, load: Callable[[Plan], T]) -> tuple[Plan, T]:
         except Exception as error:
             if not plan.launches:
                 raise
-            is_first, cause = not _reasons, " ".join(str(error).split())[:LONGEST_CAUSE]
-            _reasons[kernels] = f"a kernel cannot be built: {type(error).__name__}: {cause}"
-            if is_first:
-                warnings.warn(
-                    f"flag_gems leaves some calls to native, because {_reasons[kernels]}. "
-                    f"It needs a C compiler, and a sound, writable kernel cache at {triton.knobs.cache.dir}.",
-                    stacklevel=2,
-                )
+            _note_failure(kernels, error)
     refused = Plan(plan.constants, plan.code, refusal=UnsupportedError(_reasons[kernels]))
     return refused, load(refused)
+
+
+def refusing_failed_builds(function: Callable[..., T]) -> Callable[..., T]:
+    """For an operator that launches its own kernels."""
+    is_in_place = function.__name__.endswith("_")
+
+    def call(*args: Any, **kwargs: Any) -> T:
+        if function not in _reasons:
+            try:
+                result = function(*args, **kwargs)
+            except Exception as error:
+                may_have_written = is_in_place and has_loaded_a_kernel()
+                if may_have_written or not is_build_failure(error):
+                    raise
+                _note_failure(function, error)
+            else:
+                if not _works.is_set():
+                    _works.set()
+                return result
+        raise UnsupportedError(_reasons[function])
+
+    return call
+
+
+def _note_failure(key: Any, error: Exception) -> None:
+    is_first, cause = not _reasons, " ".join(str(error).split())[:LONGEST_CAUSE]
+    _reasons[key] = f"a kernel cannot be built: {type(error).__name__}: {cause}"
+    if is_first:
+        warnings.warn(
+            f"flag_gems leaves some calls to native, because {_reasons[key]}. "
+            f"It needs a C compiler, and a sound, writable kernel cache at {triton.knobs.cache.dir}.",
+            stacklevel=3,
+        )

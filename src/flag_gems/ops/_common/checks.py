@@ -3,9 +3,10 @@
 import contextlib
 
 import torch
+from torch import Tensor
 
 from ...runtime.device import device
-from ...runtime.fallback import UnsupportedError, errors_are_final
+from ...runtime.fallback import UnsupportedError, errors_are_final, note_rejection
 from ...runtime.operand import Operand
 from ...runtime.scalars import TYPE_NUMBERS
 from ...runtime.tracing import name_operator
@@ -17,15 +18,20 @@ is_deterministic = torch.are_deterministic_algorithms_enabled
 
 
 def check_operands(name: str, data: Operand, *others: Operand | None) -> None:
-    """All tensors share a device, and our kernels cover that device and the data's dtype. Every planner calls this."""
+    """Every planner calls this."""
     name_operator(name)
+    check_tensors(name, data, *others)
+
+
+def check_tensors(name: str, data: Tensor | Operand, *others: Tensor | Operand | None) -> None:
+    """All tensors share a device, and our kernels cover that device and the data's dtype."""
+    where = data.device
     for other in others:
-        if other is not None and other.device != data.device:
-            raise RuntimeError(
-                f"{name}(): Expected all tensors to be on the same device, but found {data.device} and {other.device}"
-            )
-    if data.device.type != device:
-        raise UnsupportedError(f"{data.device.type} tensors")
+        if other is not None and other.device != where:
+            message = f"{name}(): Expected all tensors to be on the same device, but found {where} and {other.device}"
+            raise note_rejection(RuntimeError(message))
+    if where.type != device:
+        raise UnsupportedError(f"{where.type} tensors")
     if data.dtype not in TYPE_NUMBERS:
         raise UnsupportedError(f"{data.dtype} data")
 

@@ -8,6 +8,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import traceback
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
@@ -78,6 +79,15 @@ def compile_variant(variant: Variant) -> Any:
     # Device asserts need debug; the overflow checks that come with it cost time.
     options |= {"debug": True, "sanitize_overflow": False, "enable_fp_fusion": True}
     return variant.kernel.warmup(*_examples(variant), grid=(1,), **options)
+
+
+def is_build_failure(error: Exception) -> bool:
+    """Whether `kernel[grid](...)` raised it before the launch itself."""
+    callers = {
+        (frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in traceback.walk_tb(error.__traceback__)
+    }
+    launcher = f"triton.backends.{vendor_name}.driver", "__call__"
+    return ("triton.runtime.jit", "run") in callers and launcher not in callers
 
 
 def load(plan: Plan) -> list[Any]:  # pragma: no cover - onto a GPU

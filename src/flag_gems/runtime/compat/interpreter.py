@@ -7,6 +7,7 @@ and 3.7. A release that lacks one of the repaired names raises AttributeError.
 import dataclasses
 import functools
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 from unittest import mock
@@ -16,24 +17,40 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.errors import InterpreterError
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, interpreter_builder
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle, interpreter_builder
 
 from ..plan import Int64, TmaOperand, Variant
 
 # The interpreter keeps the running program's id in a global.
 _one_at_a_time = threading.RLock()
 _patch_language, _patch_tensor_methods = interpreter._patch_lang, interpreter._patch_lang_tensor
+_launch, _reduce_or_scan = InterpretedFunction.run, interpreter.ReduceScanOpInterface.apply
 
 
 class OutOfBoundsError(IndexError, RuntimeError):
     """Stands for a device-side assert. Native CPU kernels raise now one of these types, now the other."""
 
 
+def repair_kernels_of(package: str) -> None:
+    """Wherever one of them is launched as `kernel[grid](...)`."""
+    earlier = InterpretedFunction.run
+
+    def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_ours = kernel.fn.__module__.partition(".")[0] == package
+        return (_launch_repaired if is_ours else earlier)(kernel, *args, **kwargs)
+
+    InterpretedFunction.run = run
+
+
 def interpret(variant: Variant, programs: int, _extra_smem: int, *values: Any) -> None:
     arguments = _argument(values, variant.kinds, tl.int64 if variant.wide else tl.int32)
+    _launch_repaired(variant.kernel, *arguments, grid=(programs,), warmup=False)
+
+
+def _launch_repaired(kernel: Any, /, *args: Any, **kwargs: Any) -> None:
     with _one_at_a_time, _repairs(), np.errstate(all="ignore"):
         try:
-            variant.kernel[(programs,)](*arguments)
+            _launch(kernel, *args, **kwargs)
         except InterpreterError as error:
             cause: BaseException = error
             while cause.__cause__ is not None:
@@ -58,12 +75,43 @@ def _argument(value: Any, kind: Any, integer: tl.dtype) -> Any:
 def _repairs() -> ExitStack:
     stack = ExitStack()
     options = dataclasses.replace(interpreter_builder.options, debug=True, sanitize_overflow=False)
-    methods: Any = {"binary_op": _binary, "cast_impl": _cast, "create_atomic_rmw": _atomic, "create_assert": _assert}
-    methods |= {"create_dot": _dot, "create_maximumf": _maximum, "create_minimumf": _minimum}
-    stack.enter_context(mock.patch.multiple(interpreter_builder, options=options, **methods))
+    stack.enter_context(mock.patch.dict(vars(interpreter_builder), _builder_methods(), options=options))
+    stack.enter_context(mock.patch.object(interpreter.ReduceScanOpInterface, "apply", _reduce_or_scan_widely))
     patchers: Any = {"_patch_lang": functools.partial(_patch_once, {}), "_patch_lang_tensor": _patch_tensor_with_index}
     stack.enter_context(mock.patch.multiple(interpreter, **patchers))
     return stack
+
+
+@functools.cache
+def _builder_methods() -> dict[str, Any]:
+    computing: dict[str, Any] = {"binary_op": _binary, "create_maximumf": _maximum, "create_minimumf": _minimum}
+    computing["create_fma"] = functools.partial(InterpreterBuilder.create_fma, interpreter_builder)
+    computing["create_clampf"] = functools.partial(InterpreterBuilder.create_clampf, interpreter_builder)
+    return {name: _in_float32(method) for name, method in computing.items()} | {
+        "cast_impl": _cast,
+        "create_assert": _assert,
+        "create_atomic_rmw": _atomic,
+        "create_dot": _dot,
+        "get_bf16": lambda value: _cast(interpreter_builder.get_fp32(value), tl.bfloat16),
+    }
+
+
+def _in_float32(method: Callable[..., TensorHandle]) -> Callable[..., TensorHandle]:
+    """The interpreter computes on the bits of bf16, as if they were integers."""
+
+    def repaired(*operands: Any) -> TensorHandle:
+        if not operands[0].dtype.scalar.is_bf16():
+            return method(*operands)
+        result = method(*[_cast(item, tl.float32) if type(item) is TensorHandle else item for item in operands])
+        return result if result.dtype == tl.int1 else _cast(result, tl.bfloat16)
+
+    return repaired
+
+
+def _reduce_or_scan_widely(self: Any, operands: Any) -> Any:
+    if isinstance(operands, tuple) or not operands.dtype.is_bf16():
+        return _reduce_or_scan(self, operands)
+    return _reduce_or_scan(self, operands.to(tl.float32)).to(tl.bfloat16)
 
 
 def _patch_once(scopes: dict[frozenset[Any], Any], function: Any) -> Any:
@@ -132,13 +180,14 @@ def _atomic(operation: Any, pointers: TensorHandle, values: TensorHandle, mask: 
     dtype = values.dtype.scalar
     if dtype != tl.bfloat16:
         return InterpreterBuilder.create_atomic_rmw(interpreter_builder, operation, pointers, values, mask, *order)
-    live = mask.data.astype(bool)
-    addresses, addends = pointers.data[live], _cast(values, tl.float32).data[live]
+    lanes, olds = np.flatnonzero(mask.data), np.zeros(values.data.shape, values.data.dtype)
+    addresses, addends = pointers.data.flat[lanes], _cast(values, tl.float32).data.flat[lanes]
     while addresses.size:  # each round serves the first of the lanes that wait at an address
         distinct, first = np.unique(addresses, return_index=True)
         everywhere, blank = np.ones(distinct.shape, bool), np.zeros(distinct.shape, values.data.dtype)
         old = TensorHandle(interpreter._interpreter.load(distinct, everywhere, blank, blank.dtype), dtype)
         total = TensorHandle(_cast(old, tl.float32).data + addends[first], tl.float32)
         interpreter._interpreter.store(distinct, _cast(total, dtype).data, everywhere)
-        addresses, addends = np.delete(addresses, first), np.delete(addends, first)
-    return values  # no kernel reads what a 16-bit add returns
+        olds.flat[lanes[first]] = old.data
+        lanes, addresses, addends = (np.delete(items, first) for items in (lanes, addresses, addends))
+    return TensorHandle(olds, dtype)

@@ -1,0 +1,72 @@
+"""Gives a test the marker of each operator that it runs, so that `-m gather` selects all of gather's.
+
+Operators of one file share their tests. A test is theirs if its module, code or parameters name one of them. A test in
+`tests/ops` that runs an operator without naming it gets a warning, and needs that operator's marker.
+"""
+
+import functools
+import re
+import types
+import warnings
+from pathlib import Path
+
+import pytest
+
+from flag_gems.dispatch import counts
+from flag_gems.registry import FUNCTIONS, Row
+
+OPERATOR_TESTS = Path(__file__).with_name("ops")
+MODULES = {function.__name__.lstrip("_"): function.__module__ for function in FUNCTIONS}  # by marker
+
+
+def for_chosen_operators(test):
+    """For a test that takes `chosen_operators`. It has every operator's marker."""
+    return functools.reduce(lambda test, marker: getattr(pytest.mark, marker)(test), MODULES, test)
+
+
+@pytest.fixture
+def chosen_operators(request):
+    """Those that `-m` names."""
+    words = re.findall(r"\w+", request.config.getoption("markexpr"))
+    names = [function.__name__ for function in FUNCTIONS if function.__name__.lstrip("_") in words]
+    return names or pytest.skip("a run of all tests covers this in another way")
+
+
+def words_in(item):
+    """The names that a parameter or a function mentions."""
+    if isinstance(item, Row):
+        return {item.function.__name__}
+    if isinstance(item, str):
+        return set(re.findall(r"\w+", item))
+    if isinstance(item, types.CodeType):
+        return {*item.co_names, *words_in([part for part in item.co_consts if isinstance(part, types.CodeType)])}
+    if isinstance(item, list | tuple):
+        return {word for member in item for word in words_in(member)}
+    return words_in(item.__code__) if hasattr(item, "__code__") else {getattr(item, "__name__", "")}
+
+
+def pytest_configure(config):
+    for marker in MODULES:
+        config.addinivalue_line("markers", f"{marker}: tests of {marker}, and of the other operators of its file")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        words = words_in([*parameters.values(), *[mark.name for mark in item.iter_markers()]])
+        if item.path.parent == OPERATOR_TESTS:
+            words |= words_in([item.function, item.path.stem.removeprefix("test_")])
+        modules = {MODULES.get(word.lstrip("_")) for word in words}
+        for marker in (marker for marker, module in MODULES.items() if module in modules):
+            item.add_marker(marker)
+
+
+@pytest.fixture(autouse=True)
+def _notice_missing_markers(request):
+    before = counts.totals()
+    yield
+    if request.node.path.parent == OPERATOR_TESTS:
+        ran = {outcome[0].lstrip("_") for outcome, count in counts.totals().items() if count != before.get(outcome, 0)}
+        if missing := sorted(ran - {mark.name for mark in request.node.iter_markers()}):
+            warnings.warn(f"{request.node.originalname} lacks the marker of {', '.join(missing)}", stacklevel=1)
