@@ -3,10 +3,11 @@ PYTHON ?= python3
 ARGS ?=
 export BASE ?= $(shell git rev-parse --verify --quiet origin/main >/dev/null 2>&1 && echo origin/main || echo main)
 with = python="$$($(PYTHON) tools/find_python.py $(1))" && PYTHONPATH="src$${PYTHONPATH:+:$$PYTHONPATH}" "$$python"
-PYTEST = -m pytest -n auto --maxprocesses 8 --dist worksteal
+WORKERS = -n auto --maxprocesses 8 --dist worksteal
+PYTEST = -m pytest $(WORKERS)
 NEED_OP = $${OP:?name an operator, as in OP=gather_backward}
 
-.PHONY: demo test lint lint-workflows gate check-coverage wheel bench pr-report export figures sanitize
+.PHONY: demo test lint lint-workflows new-op gate check-coverage wheel bench pr-report export figures sanitize
 
 demo:
 	@$(call with,run) -m flag_gems
@@ -22,11 +23,18 @@ lint:
 lint-workflows:
 	actionlint
 
+new-op:
+	@: "$(NEED_OP)" && $(call with,dev) tools/new_op.py "$$OP"
+
 # Kernels are hidden from any GPU, because only the interpreter shows which of their lines ran.
 gate:
 	@git merge-base "$$BASE" HEAD >/dev/null || { echo "Set BASE to the branch to compare with." >&2; exit 2; }
+ifdef OP
+	@$(call with,dev) tools/gate_op.py "$$OP" --base "$$BASE" $(WORKERS) $(ARGS)
+else
 	@export CUDA_VISIBLE_DEVICES= && $(call with,dev) $(PYTEST) --cov --cov-report= --cov-fail-under=0 $(ARGS)
 	@$(MAKE) --no-print-directory check-coverage
+endif
 
 # Judges the coverage of the latest run.
 check-coverage:
@@ -51,6 +59,7 @@ export:
 
 # Rewrites the manual's generated tables and its plot.
 figures:
+	@$(call with,dev) tools/operator_table.py
 	@for record in docs/records/*.json; do $(call with,dev) tools/pr_report.py "$$record" --update docs/performance.md || exit; done
 	@$(call with,dev) tools/pr_report.py docs/records/bsr.json --only "bsr @ dense" --plot docs/bsr.svg >/dev/null
 

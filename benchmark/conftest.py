@@ -37,6 +37,15 @@ def pytest_configure(config):
         config.addinivalue_line("markers", f"{marker}: benchmarks of {marker}, in place or not")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    def markers(item):
+        return {mark.name for mark in item.iter_markers()} - {"parametrize"}
+
+    covered = {marker for item in items if item.path.stem != "perf_samples" for marker in markers(item)}
+    items[:] = [item for item in items if item.path.stem != "perf_samples" or not markers(item) & covered]
+
+
 def wait_for_executor():
     """Until it is built, Python runs the calls. A base branch under test may have none."""
     with contextlib.suppress(ImportError):

@@ -16,14 +16,16 @@ CHANGED_LINES_PERCENT = 90  # the package's threshold is in pyproject.toml, wher
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--base", default="main")
-    base = parser.parse_args().base
+    parser.add_argument("--changed-only", action="store_true", help="after a run of some tests, leave out the package")
+    arguments = parser.parse_args()
+    base, judges_package = arguments.base, not arguments.changed_only
     summary, xml, changes = (Path("build", name) for name in ("coverage.md", "coverage.xml", "changed-lines.md"))
     coverage = Coverage()
     coverage.load()
     if not coverage.get_data().measured_files():
         parser.exit(2, "There is no coverage to judge: run `make gate`.\n")
     try:
-        percent = coverage.report()
+        percent = coverage.report() if judges_package else 0
         coverage.xml_report(outfile=str(xml))
     except CoverageException as error:
         parser.exit(2, f"{error} Run `make gate` again.\n")
@@ -37,15 +39,14 @@ def main() -> int:
         parser.exit(2, f"diff-cover could not compare with {base}.\n")
 
     needed = coverage.config.fail_under
-    verdicts = {
-        f"{needed:g}% of the package, which has {percent:.2f}%": percent >= needed,
-        f"{CHANGED_LINES_PERCENT}% of the lines changed against {base}": changes_pass,
-    }
+    verdicts = {f"{needed:g}% of the package, which has {percent:.2f}%": percent >= needed} if judges_package else {}
+    verdicts[f"{CHANGED_LINES_PERCENT}% of the lines changed against {base}"] = changes_pass
     lines = "".join(f"- {'Met' if met else 'NOT MET'}: {goal}\n" for goal, met in verdicts.items())
     print(f"\n{lines}", end="")
     with summary.open("w", encoding="utf-8") as file:
         file.write(f"# Coverage\n\n{lines}\n")
-        coverage.report(file=file, output_format="markdown")
+        if judges_package:
+            coverage.report(file=file, output_format="markdown")
         file.write(f"\n{changes.read_text(encoding='utf-8')}")
     return int(not all(verdicts.values()))
 
