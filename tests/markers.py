@@ -14,13 +14,23 @@ import pytest
 
 from flag_gems.dispatch import counts
 from flag_gems.registry import FUNCTIONS, Row
+from flag_gems.sample_calls import entry_of
 
 OPERATOR_TESTS = Path(__file__).with_name("ops")
 MODULES = {function.__name__.lstrip("_"): function.__module__ for function in FUNCTIONS}  # by marker
 
 
-def for_chosen_operators(test):
-    """For a test that takes `chosen_operators`. It has every operator's marker."""
+# As the manual has it: the file that computes a gradient, and the file of the operator whose gradient it is.
+GRADIENTS = [
+    (module, MODULES[name])
+    for marker, module in MODULES.items()
+    for name in re.findall(r"gradient of `(\w+)`", entry_of(marker).__doc__ or "")
+    if name in MODULES
+]
+
+
+def for_every_operator(test):
+    """Gives a test every operator's marker."""
     return functools.reduce(lambda test, marker: getattr(pytest.mark, marker)(test), MODULES, test)
 
 
@@ -58,6 +68,7 @@ def pytest_collection_modifyitems(items):
         if item.path.parent == OPERATOR_TESTS:
             words |= words_in([item.function, item.path.stem.removeprefix("test_")])
         modules = {MODULES.get(word.lstrip("_")) for word in words}
+        modules |= {backward for backward, forward in GRADIENTS if forward in modules}
         for marker in (marker for marker, module in MODULES.items() if module in modules):
             item.add_marker(marker)
 

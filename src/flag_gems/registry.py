@@ -20,6 +20,8 @@ from .ops.index_fill import index_fill, index_fill_
 from .ops.index_put import _index_put_impl_, index_put, index_put_
 from .ops.index_reduce import index_reduce, index_reduce_
 from .ops.index_select import index_select
+from .ops.masked_scatter import masked_scatter, masked_scatter_
+from .ops.masked_select import masked_scatter_backward, masked_select
 from .ops.put import put, put_
 from .ops.scatter import scatter, scatter_, scatter_add, scatter_add_
 from .ops.scatter_reduce import scatter_reduce, scatter_reduce_
@@ -115,7 +117,13 @@ PLANNED = (
 )
 
 # Their functions launch kernels themselves, as `kernel[grid](...)`.
-PLAIN: tuple[Row, ...] = ()
+PLAIN = (
+    Row("masked_scatter", masked_scatter),
+    Row("masked_scatter_", masked_scatter_),
+    Row("masked_scatter_backward", masked_scatter_backward),
+    Row("masked_select", masked_select),
+    Row("masked_select.out", masked_select),
+)
 
 REGISTRY = (*PLANNED, *PLAIN)
 

@@ -203,3 +203,21 @@ def linear_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
     """`F.linear` with a block-sparse weight"""
     weight, dense = factors(shape, dtype, device)
     yield dense.t(), weight, whole_numbers(shape[:1], dtype, device)
+
+
+def masked_select_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
+    """`torch.masked_select`"""
+    for sides in (shape, (*shape[:-1], 1)):
+        yield whole_numbers(shape, dtype, device), torch.rand(tuple(sides), device=device) < 0.5
+
+
+def masked_scatter_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
+    """`torch.masked_scatter`, and the gradient of `masked_select`"""
+    for arguments in masked_select_inputs(shape, dtype, device):
+        yield *arguments, whole_numbers(shape, dtype, device)
+
+
+def masked_scatter_backward_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
+    """the gradient of `masked_scatter`'s source"""
+    for arguments in masked_select_inputs(shape, dtype, device):
+        yield *arguments, list(shape)

@@ -23,7 +23,7 @@ from ..accuracy_utils import (
 )
 from ..blocks import blocks
 from ..conftest import ALL_SAMPLES, forget_plans
-from ..markers import for_chosen_operators
+from ..markers import for_every_operator
 
 every_target = pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
 
@@ -38,7 +38,7 @@ def compile_for(*arguments):
 
 
 @every_target
-@for_chosen_operators
+@for_every_operator
 def test_the_samples_compile(target, chosen_operators):
     assert compile_for(target, "bfloat16", "--operators", *chosen_operators)["kernels"]
 

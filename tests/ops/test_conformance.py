@@ -9,12 +9,14 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import flag_gems
-from flag_gems.registry import NAMES
+import operator_table
+from flag_gems.registry import PLAIN
 from flag_gems.runtime.fallback import REJECTED
 
 from ..accuracy_utils import ALL_DTYPES, DEVICE, ROOT, assert_same_strides
 from ..blocks import exact
 from ..conftest import ALL_SAMPLES
+from ..markers import for_every_operator
 
 pytest.importorskip("expecttest")
 
@@ -35,6 +37,7 @@ INDEXING = [
     "nn.functional.embedding",
     "nn.functional.embedding_bag",
 ]
+INDEXING += dict.fromkeys(row.function.__name__.removesuffix("_") for row in PLAIN)
 PRODUCTS = {"mm": 0, "addmm": 1, "bmm": 0, "baddbmm": 1, "matmul": 0, "nn.functional.linear": 1}  # what is made sparse
 # Unless told otherwise, the interpreter takes every sample forward in one dtype, and an even share of the rest.
 SHARE = None if ALL_SAMPLES else 3
@@ -49,9 +52,13 @@ def operators():
     return {f"{op.name}.{op.variant_test_name}".rstrip("."): op for op in op_db}
 
 
+def operator_named(name):
+    return operators().get(name) or pytest.skip("PyTorch has no samples of it")
+
+
 def samples(name, dtype, most=None, requires_grad=False):
     """The operator's arguments: the input, the rest, and the keywords."""
-    if dtype not in operators()[name].supported_dtypes(DEVICE):
+    if dtype not in operator_named(name).supported_dtypes(DEVICE):
         pytest.skip("native lacks this dtype")
     found = list(operators()[name].sample_inputs(DEVICE, dtype, requires_grad=requires_grad))
     return found[:: -(-len(found) // (most or len(found)))]
@@ -121,7 +128,7 @@ def check(function, sample, dtype, backward):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", INDEXING)
 def test_samples(name, dtype):
-    operator, reached = operators()[name], set()
+    operator, reached = operator_named(name), set()
     for sample in samples(name, dtype, None if dtype == torch.float32 else SHARE):
         reached |= check(operator.op, sample, dtype, backward=False)
     for sample in samples(name, dtype, SHARE):
@@ -135,7 +142,7 @@ def test_samples(name, dtype):
 @pytest.mark.usefixtures("unmeasured")
 @pytest.mark.parametrize("name", INDEXING)
 def test_gradcheck(name):
-    operator = operators()[name]
+    operator = operator_named(name)
     for sample in samples(name, torch.float64, SHARE and 2, requires_grad=True):
         if has_sparse_gradient(sample) or "max_norm" in sample.kwargs:
             continue
@@ -156,7 +163,7 @@ def test_gradcheck(name):
 
 @pytest.mark.parametrize("name", INDEXING)
 def test_error_inputs(name):
-    operator = operators()[name]
+    operator = operator_named(name)
     if operator.error_inputs_func is None:
         pytest.skip("PyTorch has none")
     for error in operator.error_inputs(DEVICE):
@@ -182,12 +189,11 @@ def test_product_samples_with_a_block_sparse_factor(name):
     assert checked
 
 
+@for_every_operator
 def test_the_manual_lists_every_operator_and_every_reason_to_fall_back():
-    operators_table, fallbacks = (ROOT / "docs" / "operators.md").read_text(encoding="utf-8").split("\n## ")[:2]
-    listed = {
-        name for row in re.findall(r"^\| (`.*?) \|", operators_table, re.M) for name in re.findall(r"`(\w+)`", row)
-    }
-    assert listed == set(NAMES)
+    manual = operator_table.MANUAL.read_text(encoding="utf-8")
+    assert manual == operator_table.with_current_table(manual), "`make figures` or `make gate OP=...` rewrites it"
+    fallbacks = manual.split("\n## ")[1]
     source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "src").rglob("*.py"))
     raised = {
         re.sub(r"\\{.*?\\}", r"[\\w.]+", re.escape(text)) for text in re.findall(r'UnsupportedError\(f?"(.*)"', source)
