@@ -67,11 +67,15 @@ def call_and_operands(row):
         with flag_gems.use_gems(exclude=NAMES):
             return call_of(row.overload, (side, side))
 
-    def operands(side=4, seed=0):
-        return [tensor.clone() if is_open() else tensor.to_dense().clone() for tensor in sample(side, seed).tensors]
+    latest = sample(4, 0)  # whose other arguments may be sizes
 
-    def call(*tensors, form=sample(4, 0)):  # noqa: B008
+    def operands(side=4, seed=0):
+        nonlocal latest
+        latest = sample(side, seed)
+        return [tensor.clone() if is_open() else tensor.to_dense().clone() for tensor in latest.tensors]
+
+    def call(*tensors):
         left = iter(tensors)
-        return form.map(lambda _: next(left)).run()
+        return latest.map(lambda _: next(left)).run()
 
     return call, operands

@@ -5,15 +5,12 @@ import inspect
 import re
 
 import pytest
-import yaml
 
 import flag_gems
 from perf_report.records import read_record
 
 from .accuracy_utils import ROOT, UNMEASURED, run_python
-
-RELEASE = ROOT / "tests" / "releases" / "4f88f9b"
-SURFACE = yaml.safe_load((RELEASE / "surface.yaml").read_bytes())
+from .later_operators import RELEASE, SURFACE
 
 
 @pytest.mark.parametrize("name", SURFACE["names"])

@@ -126,7 +126,7 @@ def with_rows(registry: str, name: str, overloads: Sequence[Any]) -> str:
         for overload in overloads
     )
     registry = registry.replace("\nfrom .ops", f"\nfrom .ops.{name} import {name}\nfrom .ops", 1)
-    return re.sub(r"(?ms)^(PLAIN\b.*?)^\)", lambda found: f"{found[1]}{rows})", registry, count=1)
+    return re.sub(r"(?ms)^(PLAIN\b.*?,?)(\n?\))$", lambda found: f"{found[1]}\n{rows})", registry, count=1)
 
 
 def samples_entry(name: str, overloads: Sequence[Any]) -> str:

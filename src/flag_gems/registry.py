@@ -114,16 +114,15 @@ PLANNED = (
     Row("matmul", matmul, SPARSE, skips_autograd=True),
     Row("matmul.out", matmul, SPARSE, skips_autograd=True),
     Row("linear", linear, SPARSE, skips_autograd=True),
-)
-
-# Their functions launch kernels themselves, as `kernel[grid](...)`.
-PLAIN = (
     Row("masked_scatter", masked_scatter),
     Row("masked_scatter_", masked_scatter_),
     Row("masked_scatter_backward", masked_scatter_backward),
     Row("masked_select", masked_select),
     Row("masked_select.out", masked_select),
 )
+
+# Their functions launch kernels themselves, as `kernel[grid](...)`. `make new-op` adds its rows here.
+PLAIN: tuple[Row, ...] = ()
 
 REGISTRY = (*PLANNED, *PLAIN)
 

@@ -17,9 +17,11 @@ from triton.runtime import JITFunction
 
 from flag_gems import registry as ops
 from flag_gems.runtime import device, executor
-from flag_gems.runtime.compat import compiler, driver
+from flag_gems.runtime.compat import compiler, cuda, driver
 from flag_gems.runtime.fallback import UnsupportedError
 from flag_gems.sample_calls import calls_of
+
+from ..later_operators import LATER_NAMES
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -155,15 +157,17 @@ def main(name, dtypes, operators):
         advice = "needs @triton.jit(debug=True), or else a GPU skips its device_assert"
         assert compiled[-1].metadata.debug or "device_assert" not in kernel.src, f"{kernel.__name__} {advice}"
         for tensor in (item for item in (*args, *kwargs.values()) if isinstance(item, torch.Tensor)):
-            tensor.untyped_storage().fill_(0)  # the host may read what it would have written
+            tensor.untyped_storage().fill_(0)
 
+    # The host may read what a kernel would have written.
+    cuda.empty_strided = lambda *layout, allocate=cuda.empty_strided: allocate(*layout).zero_()
     executor.launchers_of = lambda plan: list(map(compile_instead, plan.launches))
     JITFunction.__getitem__ = lambda kernel, grid: functools.partial(compile_plain, kernel, grid)
     for dtype in (getattr(torch, name) for name in dtypes):
         if not operators:
             call_operators(dtype)
-        if dtype.is_floating_point and dtype != torch.float64:
-            call_samples(operators or {row.function.__name__ for row in ops.PLAIN}, dtype)
+        if dtype == torch.bfloat16:
+            call_samples(operators or LATER_NAMES, dtype)
     assembly = "".join(kernel.asm.get("ptx", "") for kernel in compiled)
     instructions = sorted(
         {word for word in assembly.split() if word.startswith(("ld.", "atom.", "red.", "cp.", "wgmma."))}

@@ -10,12 +10,12 @@ from torch.utils._pytree import tree_map_only
 
 import flag_gems
 import operator_table
-from flag_gems.registry import PLAIN
 from flag_gems.runtime.fallback import REJECTED
 
 from ..accuracy_utils import ALL_DTYPES, DEVICE, ROOT, assert_same_strides
 from ..blocks import exact
 from ..conftest import ALL_SAMPLES
+from ..later_operators import LATER_NAMES
 from ..markers import for_every_operator
 
 pytest.importorskip("expecttest")
@@ -37,7 +37,7 @@ INDEXING = [
     "nn.functional.embedding",
     "nn.functional.embedding_bag",
 ]
-INDEXING += dict.fromkeys(row.function.__name__.removesuffix("_") for row in PLAIN)
+INDEXING += dict.fromkeys(name.removesuffix("_") for name in LATER_NAMES)
 PRODUCTS = {"mm": 0, "addmm": 1, "bmm": 0, "baddbmm": 1, "matmul": 0, "nn.functional.linear": 1}  # what is made sparse
 # Unless told otherwise, the interpreter takes every sample forward in one dtype, and an even share of the rest.
 SHARE = None if ALL_SAMPLES else 3

@@ -1,19 +1,18 @@
 """masked_scatter and masked_select, beyond their samples: thresholds, aliasing and bad input."""
 
-import importlib
-
 import pytest
 import torch
+import triton.language as tl
 
 import flag_gems
-from flag_gems.ops._common.masks import BLOCK, MOST_PROGRAMS
+from flag_gems.kernels.masked import ranks
+from flag_gems.kernels.masked.ranks import BLOCK
 
 from ..accuracy_utils import DEVICE, assert_like_native, aten, data, gems_assert_equal, run_python
 from ..conftest import ON_GPU
 
 pytestmark = pytest.mark.masked_scatter
 
-SCATTER = importlib.import_module("flag_gems.ops.masked_scatter")
 CALLS = {
     "scatter": lambda x, mask, source: x.masked_scatter(mask, source),
     "scatter_": lambda x, mask, source: x.masked_scatter_(mask, source),
@@ -29,20 +28,19 @@ def mask_of(*shape, share=0.5):
 
 @pytest.mark.sanitize
 @every_call
-@pytest.mark.parametrize("longest_recount", [0, SCATTER.LONGEST_RECOUNT])
-@pytest.mark.parametrize(("blocks", "extra", "share"), [(0, 0, 1), (1, 0, 1), (1, 1, 0), (19, 5, 0.5)])
-def test_lengths_around_a_block(call, blocks, extra, share, longest_recount, monkeypatch):
-    monkeypatch.setattr(SCATTER, "LONGEST_RECOUNT", longest_recount)
+@pytest.mark.parametrize(("blocks", "extra", "share"), [(0, 0, 1), (1, 0, 1), (1, 1, 0), (3, 5, 0.5), (9, 0, 2e-4)])
+def test_lengths_around_a_block(call, blocks, extra, share):
     x = torch.arange(blocks * BLOCK.value + extra, device=DEVICE)
     assert_like_native(call, -x, mask_of(len(x), share=share), x)
 
 
-@pytest.mark.usefixtures("unmeasured")
-@pytest.mark.parametrize("call", CALLS.values() if ON_GPU else [CALLS["scatter"]])
-@pytest.mark.parametrize("length", [SCATTER.LONGEST_RECOUNT] * ON_GPU + [MOST_PROGRAMS.value * BLOCK.value + 1])
-def test_runs_of_several_blocks(call, length):
-    x = torch.arange(length, device=DEVICE)
-    assert_like_native(call, -x, mask_of(length, share=0.99), x)
+@every_call
+@pytest.mark.parametrize("extra", [-BLOCK.value, 0, 1])
+def test_more_blocks_than_one_step_of_the_scan(call, extra, monkeypatch):
+    if not ON_GPU:
+        monkeypatch.setattr(ranks, "SCAN_BLOCK", tl.constexpr(2))
+    x = torch.arange(ranks.SCAN_BLOCK.value * BLOCK.value + extra, device=DEVICE)
+    assert_like_native(call, -x, mask_of(len(x), share=0.99), x)
 
 
 @pytest.mark.gpu

@@ -1,17 +1,15 @@
-"""Every sample of every plain operator, against native: results, strides, the arguments afterwards, and gradients."""
+"""Every sample of the later operators, against native: results, strides, the arguments afterwards, and gradients."""
 
 import pytest
 import torch
 
 import flag_gems
-from flag_gems.registry import PLAIN
 from flag_gems.sample_calls import calls_of
 
 from ..accuracy_utils import ALL_DTYPES, assert_same_strides, gems_assert_close
 from ..conftest import ALL_SAMPLES
+from ..later_operators import LATER_NAMES
 
-# Operators with a planner have all of this in `test_conformance.py`, and in tests of their own.
-NAMES = dict.fromkeys(row.function.__name__ for row in PLAIN)
 DTYPES = ALL_DTYPES if ALL_SAMPLES else [torch.float32, torch.bfloat16, torch.int64]
 
 
@@ -28,7 +26,7 @@ def assert_agree(found, expected):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", LATER_NAMES)
 def test_results(name, dtype):
     for shape in ((1,), (5, 7), (3, 2, 4), (130, 67)):
         for sample in calls_of(name, shape, dtype):
@@ -44,7 +42,7 @@ def test_results(name, dtype):
                 assert_agree([found, *ours.tensors], [expected, *native.tensors])
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", LATER_NAMES)
 def test_gradients(name):
     def gradients(sample):
         leaves = sample.map(lambda tensor: tensor.detach().requires_grad_(tensor.is_floating_point()))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .compat import dispatcher, driver
-from .plan import Address, Argument, Int64, Invocation, Launch, Plan, Register, Slot, TmaOperand
+from .plan import Address, Argument, Int64, Invocation, Launch, Plan, Register, ShapeIn, Slot, TmaOperand
 from .scalars import TYPE_NUMBERS
 from .tracing import leaves_of
 
@@ -15,7 +15,9 @@ MOST_REGISTERS, MOST_PARAMETERS, MOST_TENSOR_MAPS = 2048, 256, 4
 DEVICE_TYPES = {"cpu": 0, "cuda": 1}  # as in c10::DeviceType
 
 Ending = enum.IntEnum("Ending", "RESULTS RETRY REFUSAL PYTHON", start=0)
-Tag = enum.IntEnum("Tag", "NONE BOOL CONSTANT REGISTER SLOT ARGUMENT INT_LIST TENSOR_LIST ADDRESS TENSOR_MAP", start=0)
+Tag = enum.IntEnum(
+    "Tag", "NONE BOOL CONSTANT REGISTER SLOT ARGUMENT INT_LIST TENSOR_LIST ADDRESS TENSOR_MAP SHAPE_IN", start=0
+)
 
 # No constants and no guards: every call with its key goes to Python.
 LEFT_TO_PYTHON = [0, 0, Ending.PYTHON, 0]
@@ -74,7 +76,7 @@ def _invocation(step: Invocation, handle_of: Callable[[Any], int]) -> list[int]:
 
 
 def _values(items: Sequence[Any]) -> list[int]:
-    tags = {bool: Tag.BOOL, Register: Tag.REGISTER, Slot: Tag.SLOT, Argument: Tag.ARGUMENT}
+    tags = {bool: Tag.BOOL, Register: Tag.REGISTER, Slot: Tag.SLOT, Argument: Tag.ARGUMENT, ShapeIn: Tag.SHAPE_IN}
     words = [len(items)]
     for item in items:
         if item is None:

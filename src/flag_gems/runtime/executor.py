@@ -13,7 +13,7 @@ from .compat.compiler import descriptor
 from .device import INTERPRETED
 from .fallback import is_rejection
 from .operand import Operand, SparseOperand
-from .plan import Address, Argument, Int64, Launch, Plan, Register, Slot, TmaOperand
+from .plan import Address, Argument, Int64, Launch, Plan, Register, ShapeIn, Slot, TmaOperand
 from .sizes import evaluate
 from .toolchain import loaded
 from .tracing import trace
@@ -103,6 +103,8 @@ def execute(
             return 0 if (tensor := slots[item.slot]) is None else tensor.data_ptr() + registers[item.offset]
         if kind is Int64:
             return registers[item.value]
+        if kind is ShapeIn:
+            return [slots[item].item()]
         if kind is TmaOperand:
             return descriptor(item.start.dtype, *value_of(tuple(item)))
         return slots[item] if kind is Slot else arguments[item] if kind is Argument else item

@@ -20,6 +20,10 @@ class Slot(int):
     """Stands for the tensor that it holds."""
 
 
+class ShapeIn(int):
+    """Stands for the shape of a vector whose length is in this slot's tensor. The host waits to read it."""
+
+
 class Argument(int):
     """Stands for the call's own argument in this place."""
 
@@ -71,7 +75,7 @@ class Invocation(NamedTuple):
     """A call of an aten operator, with all of its arguments. Only the Python executor can call anything else."""
 
     function: Callable[..., Any]
-    arguments: tuple[Any, ...]  # each a Register, a Slot, a list of either, or a constant
+    arguments: tuple[Any, ...]  # each a Register, a Slot, a list of either, a ShapeIn, or a constant
     result: Slot
 
 

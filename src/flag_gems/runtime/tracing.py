@@ -12,7 +12,20 @@ from .compat.compiler import parameters_of
 from .device import ORDINARY_SHARED_BYTES, TRITONS_OWN_SHARED_BYTES, hardware
 from .fallback import DecomposeError, UnsupportedError, errors_are_final, is_rejection, note_rejection
 from .operand import Buffer, Operand, Pointer, clone_strides, contiguous_strides
-from .plan import Address, Allocation, Argument, Int64, Invocation, Launch, Plan, Register, Slot, TmaOperand, Variant
+from .plan import (
+    Address,
+    Allocation,
+    Argument,
+    Int64,
+    Invocation,
+    Launch,
+    Plan,
+    Register,
+    ShapeIn,
+    Slot,
+    TmaOperand,
+    Variant,
+)
 from .scalars import TYPE_NUMBERS, Number, bits_as
 from .sizes import Op, Real, Size, Tape, apply, ceil_div, maximum
 
@@ -107,6 +120,11 @@ def reshaped(source: Operand, shape: Sequence[int]) -> Operand:
 def zeroed(target: Operand) -> Operand:
     invoke(torch.ops.aten.zero_.default, target)
     return target
+
+
+def resize_to_count(vector: Operand, count: Operand) -> None:
+    """Gives a new vector the length that kernels have written to the int64 `count`. The planner never learns it."""
+    invoke(torch.ops.aten.resize_.default, vector, ShapeIn(count.pointer.buffer.slot))
 
 
 def mark_written(target: Operand) -> None:

@@ -27,7 +27,7 @@ using Word = int64_t;
 constexpr int MOST_REGISTERS = 2048, MOST_PARAMETERS = 256, MOST_TENSOR_MAPS = 4, MOST_PLANS = 256;
 enum Ending { RESULTS, RETRY, REFUSAL, PYTHON };
 enum Setting { OFF, ON, IN_PYTHON };
-enum Tag { NONE, BOOL, CONSTANT, REGISTER, SLOT, ARGUMENT, INT_LIST, TENSOR_LIST, ADDRESS, TENSOR_MAP };
+enum Tag { NONE, BOOL, CONSTANT, REGISTER, SLOT, ARGUMENT, INT_LIST, TENSOR_LIST, ADDRESS, TENSOR_MAP, SHAPE_IN };
 enum Op {
     ADD, SUBTRACT, MULTIPLY, FLOOR_DIVIDE, CEIL_DIVIDE, MODULO, SHIFT_LEFT, SHIFT_RIGHT, MINIMUM, MAXIMUM, GCD, LESS,
     BIT_LENGTH, ISQRT, INTEGER_BITS, REAL_BITS, IF_EQUAL, IF_UNEQUAL, IF_LESS, IF_NOT_LESS
@@ -225,6 +225,7 @@ struct Reader {
             case SLOT: item = slot(); break;
             case ARGUMENT: item = arguments[next()]; break;
             case INT_LIST: item = c10::IntArrayRef(sizes()); break;
+            case SHAPE_IN: item = c10::IntArrayRef(slot().item().toLong()); break;
             case TENSOR_LIST: {
                 c10::List<std::optional<Tensor>> list;
                 for (IValue& member : values(arguments)) list.push_back(std::move(member).toOptional<Tensor>());
