@@ -1,7 +1,7 @@
 """Gives a test the marker of each operator that it runs, so that `-m gather` selects all of gather's.
 
-Operators of one file share their tests. A test is theirs if its module, code or parameters name one of them. A test in
-`tests/ops` that runs an operator without naming it gets a warning, and needs that operator's marker.
+Operators of one file share their tests. A test is theirs if its name, module, code or parameters name one of them. A
+test in `tests/ops` that names none of the operators that it runs gets a warning, and needs a marker.
 """
 
 import functools
@@ -47,7 +47,7 @@ def words_in(item):
     if isinstance(item, Row):
         return {item.function.__name__}
     if isinstance(item, str):
-        return set(re.findall(r"\w+", item))
+        return set(re.findall(r"\w+", re.sub(r"__getitem__|\bx\[", "index ", item)))
     if isinstance(item, types.CodeType):
         return {*item.co_names, *words_in([part for part in item.co_consts if isinstance(part, types.CodeType)])}
     if isinstance(item, list | tuple):
@@ -67,6 +67,7 @@ def pytest_collection_modifyitems(items):
         words = words_in([*parameters.values(), *[mark.name for mark in item.iter_markers()]])
         if item.path.parent == OPERATOR_TESTS:
             words |= words_in([item.function, item.path.stem.removeprefix("test_")])
+            words |= {marker for marker in MODULES if f"_{marker}_" in f"{item.originalname}_"}
         modules = {MODULES.get(word.lstrip("_")) for word in words}
         modules |= {backward for backward, forward in GRADIENTS if forward in modules}
         for marker in (marker for marker, module in MODULES.items() if module in modules):
@@ -79,5 +80,5 @@ def _notice_missing_markers(request):
     yield
     if request.node.path.parent == OPERATOR_TESTS:
         ran = {outcome[0].lstrip("_") for outcome, count in counts.totals().items() if count != before.get(outcome, 0)}
-        if missing := sorted(ran - {mark.name for mark in request.node.iter_markers()}):
-            warnings.warn(f"{request.node.originalname} lacks the marker of {', '.join(missing)}", stacklevel=1)
+        if ran and ran.isdisjoint(mark.name for mark in request.node.iter_markers()):
+            warnings.warn(f"{request.node.originalname} lacks a marker of {', '.join(sorted(ran))}", stacklevel=1)

@@ -86,7 +86,7 @@ def test_until_its_check_fails_a_product_reads_inside_its_operands(pattern, repl
     def amid_nan(*shape):
         return torch.full((21, *shape), torch.nan)[10].fill_(1)
 
-    replan.setattr(interpreter, "_assert", lambda *_: None)
+    replan.setitem(interpreter._builder_methods(), "create_assert", lambda *_: None)
     sparse = with_values(malformed(*BAD_PATTERNS[pattern]), amid_nan(2, 16, 16))
     assert flag_gems.mm(sparse, amid_nan(48, 8)).isfinite().all()
 

@@ -133,6 +133,7 @@ def test_without_strict_it_raises_natives_exception_type_too(case):
 
 
 @pytest.mark.usefixtures("either_executor")
+@pytest.mark.index_add
 def test_a_call_that_we_reject_and_native_accepts_is_natives():
     x, index, _ = operands()
     name, arguments = {

@@ -70,6 +70,7 @@ def tensor(values, dtype=None):
 @pytest.mark.parametrize(
     "diagonal", [lambda x: x[:, [0, 1], [0, 1]], lambda x: x.gather(2, tensor([[0], [1]]).expand(len(x), 2, 1))]
 )
+@pytest.mark.index
 def test_gradients_past_65535_lines(diagonal):
     """pytorch 22843"""
     x = torch.randn(65537, 2, 2, device=DEVICE, requires_grad=True)
@@ -229,6 +230,7 @@ def test_a_mean_over_40000_channels():
     )
 
 
+@pytest.mark.index
 def test_a_result_can_be_viewed_wherever_natives_can():
     x = data((5, 7, 1)).permute(2, 1, 0)
     with flag_gems.use_gems(strict=True):
@@ -236,6 +238,7 @@ def test_a_result_can_be_viewed_wherever_natives_can():
 
 
 @pytest.mark.usefixtures("gpu_rules")
+@pytest.mark.index
 def test_on_a_gpu_indices_of_unlike_strides_give_a_contiguous_result():
     x, rows, index = data((4, 9)), indices(4, (4,)), indices(9, (6, 4))
     with flag_gems.use_gems(strict=True):

@@ -74,6 +74,15 @@ def test_index(case):
     assert_same_strides(result, aten.index(inp, chosen))
 
 
+@pytest.mark.gather
+@pytest.mark.index
+@pytest.mark.index_add
+@pytest.mark.index_fill
+@pytest.mark.index_put
+@pytest.mark.index_select
+@pytest.mark.put
+@pytest.mark.scatter_add
+@pytest.mark.take
 @pytest.mark.usefixtures("unmeasured")
 @settings(max_examples=150)
 @given(advanced(), along_dim(), st.data())
@@ -120,6 +129,7 @@ def test_index_add_and_index_select(case, ordered, draws):
 
 
 @given(along_dim(), st.sampled_from(["scatter_", "scatter_add_"]), st.data())
+@pytest.mark.scatter
 def test_deterministic_scatter_is_sequential(case, name, draws):
     inp, dim, index, src = case
     with determinism(True):

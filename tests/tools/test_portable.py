@@ -72,7 +72,9 @@ def test_more_axes_than_the_kernel_has():
 def test_crowded_rows(order, dtype):
     index = indices(2 if order == "two rows" else 9, (300,))
     index = index.sort().values if order == "sorted" else index
-    assert_like_native("index_add_", data((9, 40), dtype), 0, index, data((300, 40), dtype, limit=1))
+    assert_like_native(
+        "index_add_", data((2 if order == "two rows" else 9, 40), dtype), 0, index, data((300, 40), dtype, limit=1)
+    )
 
 
 def test_upstreams_scatter_add_may_pass_a_widened_copy():
@@ -97,11 +99,31 @@ def test_embeddings(dtype, padding, scaled, rows):
 
 
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
-@pytest.mark.parametrize("terms", [128, 129])
+@pytest.mark.parametrize("terms", [512, 513])
 def test_both_sides_of_the_largest_slab(terms, dtype):
     grad, index, shape = data((terms, 20), dtype, limit=1), indices(300, (terms, 20)), torch.Size((300, 33))
-    assert (slabs.sum_in_slabs(shape, 0, index, grad, torch.float32) is None) == (terms > 128)
+    assert (slabs.sum_in_slabs(shape, 0, index, grad, torch.float32) is None) == (terms > 512)
     assert_like_native("gather_backward", grad, data(shape, dtype), 0, index, False)
+
+
+@pytest.mark.parametrize(("limit", "size"), [("SMALL_BYTES", 300 * 33 * 4), ("CACHE_BYTES", 300 * 20 * 4 - 1)])
+def test_slabs_of_a_few_columns_are_for_small_results_and_those_beyond_the_cache(limit, size, monkeypatch):
+    grad, index, shape = data((9, 20)), indices(300, (9, 20)), torch.Size((300, 33))
+    monkeypatch.setattr(slabs, "SMALL_BYTES", 0)
+    assert slabs.sum_in_slabs(shape, 0, index, grad, torch.float32) is None
+    monkeypatch.setattr(slabs, limit, size)
+    expected = grad.new_zeros(shape).scatter_add_(0, index, grad)
+    gems_assert_equal(slabs.sum_in_slabs(shape, 0, index, grad, torch.float32), expected)
+
+
+@pytest.mark.parametrize("part", [slice(0, 8), slice(0, 7), slice(1, 9)], ids=["pairs", "odd", "misaligned"])
+def test_fp16_neighbours_keep_their_bits(part):
+    whole = torch.full((10,), -0.0, dtype=torch.float16, device=DEVICE)
+    index, src = torch.tensor([0, 3, 6], device=DEVICE), whole.new_ones(3)
+    expected = whole.clone()
+    expected[part].scatter_(0, index, src)
+    operators.scatter_add_(whole[part], 0, index, src)
+    gems_assert_equal(whole.view(torch.int16), expected.view(torch.int16))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

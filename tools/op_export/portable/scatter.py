@@ -1,5 +1,6 @@
 """One strided kernel that adds values into a tensor at an index."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,9 @@ from flag_gems.utils import libentry
 
 KERNEL_RANK = 4
 # Where a width allows no vectors, each element of a tile takes its own pointers. More than 8 for a thread spill.
-ELEMENTS_TILE, ROWS_TILE, WIDEST_ROW, WARPS = 512, 2048, 128, 8
+ELEMENTS_TILE, ROWS_TILE, WARPS = 128, 1024, 4
+WIDEST_ROW, WIDEST_CROWDED_ROW = 128, 32  # a taller tile finds more rows to combine
+CROWDED = 64  # terms for each row of the result
 # Narrow types are summed in a wider copy: few backends have their atomics, and a 16-bit sum stalls.
 SUM_DTYPES = {
     **dict.fromkeys((torch.float16, torch.bfloat16), torch.float32),
@@ -30,6 +33,23 @@ def add_equal_rows(
         tl.atomic_add(out + pick, total, mask=in_width, sem="relaxed")
         live = live & (row != pick)
     return live
+
+
+@triton.jit
+def add_atomically(out: tl.tensor, offsets: tl.tensor, values: tl.tensor, mask: tl.tensor, PAIRS: tl.constexpr) -> None:
+    """A lone fp16 add is a compare-and-swap loop. With PAIRS it goes to the aligned pair, beside -0.0."""
+    if PAIRS:
+        half = tl.arange(0, 2)[None, None, :]
+        bits = values.to(tl.int16, bitcast=True)[:, :, None]
+        bits = tl.where((offsets & 1)[:, :, None] == half, bits, -0x8000).to(tl.int16)
+        places = out + (offsets >> 1)[:, :, None] * 2 + half
+        tl.atomic_add(places, bits.to(tl.float16, bitcast=True), mask=mask[:, :, None], sem="relaxed")
+    else:
+        tl.atomic_add(out + offsets, values, mask=mask, sem="relaxed")
+
+
+def has_pairs(out: torch.Tensor) -> bool:
+    return out.dtype == torch.float16 and out.is_contiguous() and out.numel() % 2 == out.data_ptr() % 16 == 0
 
 
 # `debug` keeps the assert. Offsets have 64 bits, so it adds no overflow checks to them.
@@ -62,6 +82,8 @@ def indexed_update_kernel(
     COPY: tl.constexpr,
     BY_ROW: tl.constexpr,
     COMBINE: tl.constexpr,
+    PAIRS: tl.constexpr,
+    VECTOR: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
@@ -69,12 +91,14 @@ def indexed_update_kernel(
 
     `out_a` and the like are strides. With COPY, out takes what src holds at the same offsets. With BY_ROW, the
     index is constant along N. With COMBINE, M is the indexed axis, and its indices are likely to repeat.
+    VECTOR divides N and the data's other strides. Triton itself notices only multiples of 16.
     """
     tile = tl.program_id(0) // tl.cdiv(N, BLOCK_N)
     batch = tile // tl.cdiv(M, BLOCK_M)
     a, b = (batch // B).to(tl.int64), (batch % B).to(tl.int64)
     m = (tile % tl.cdiv(M, BLOCK_M)).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
     n = (tl.program_id(0) % tl.cdiv(N, BLOCK_N)).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
+    N = N // VECTOR * VECTOR
 
     places = index + a * index_a + b * index_b + m[:, None] * index_m
     live = m[:, None] < M
@@ -87,8 +111,8 @@ def indexed_update_kernel(
     in_range = (picks >= 0) & (picks < bound)
     tl.device_assert(in_range | ~live, "index out of bounds")
     live = live & in_range
-    rows = picks * dim_stride + m[:, None] * out_m
-    columns = a * out_a + b * out_b + n * out_n
+    rows = (picks * (dim_stride // VECTOR) + m[:, None] * (out_m // VECTOR)) * VECTOR
+    columns = (a * out_a + b * out_b) // VECTOR * VECTOR + n * out_n
     mask = live & (n[None, :] < N)
 
     if COPY:
@@ -96,7 +120,8 @@ def indexed_update_kernel(
         values = tl.load(src + offsets, mask=mask)
         tl.store(out + offsets, values.to(out.dtype.element_ty), mask=mask)
     else:
-        src += a * src_a + b * src_b
+        src += (a * src_a + b * src_b) // VECTOR * VECTOR
+        src_m = src_m // VECTOR * VECTOR
         values = tl.load(src + m[:, None] * src_m + n[None, :] * src_n, mask=mask, other=0)
         values = values.to(out.dtype.element_ty)
         if alpha is not None:
@@ -108,7 +133,7 @@ def indexed_update_kernel(
             left = add_equal_rows(out + columns, values, row, left, n < N, tl.min(row))
             left = add_equal_rows(out + columns, values, row, left, n < N, tl.max(row))
             mask = left[:, None] & (n[None, :] < N)
-        tl.atomic_add(out + rows + columns[None, :], values, mask=mask, sem="relaxed")
+        add_atomically(out, rows + columns[None, :], values, mask, PAIRS)
 
 
 @libentry()
@@ -161,14 +186,17 @@ def update_at_index(
         return
     (A, B, M, N), *strides = zip(*axes, strict=True)
     by_row = axes[-1].picks == 0
-    block_n = min(triton.next_power_of_2(N), WIDEST_ROW if by_row else ELEMENTS_TILE)
-    block_m = (min(ROWS_TILE, 256 * block_n) if by_row else ELEMENTS_TILE) // block_n
     combine = by_row and not copy and axes[-2].out == 0 and 2 * out.size(dim) <= M
+    widest = WIDEST_CROWDED_ROW if combine and CROWDED * out.size(dim) <= M else WIDEST_ROW
+    block_n = min(triton.next_power_of_2(N), widest if by_row else ELEMENTS_TILE)
+    block_m = (min(ROWS_TILE, ELEMENTS_TILE * block_n) if by_row else ELEMENTS_TILE) // block_n
+    vector = 4 if by_row and math.gcd(N, out.stride(dim), *strides[0][:-1], *strides[1][:-1]) % 4 == 0 else 1
+    options = copy, by_row, combine, has_pairs(out) and not by_row, vector, block_m, block_n
     grid = (A * B * triton.cdiv(M, block_m) * triton.cdiv(N, block_n),)
     operands = out, src, index, *factors, padding_idx
     layout = out.size(dim), out.stride(dim), B, M, N, *sum(strides, ())
     with torch_device_fn.device(out.device):
-        indexed_update_kernel[grid](*operands, *layout, copy, by_row, combine, block_m, block_n, num_warps=WARPS)
+        indexed_update_kernel[grid](*operands, *layout, *options, num_warps=WARPS)
 
 
 def convert(out: torch.Tensor, src: torch.Tensor) -> None:

@@ -9,8 +9,13 @@ import triton.language as tl
 from flag_gems.runtime import torch_device_fn
 from flag_gems.utils import libentry
 
-SLAB_TILE, NARROWEST_SLAB = 2048, 16
-LARGEST_SLAB, MANY_SLABS = 16384, 512
+from .scatter import add_atomically, has_pairs
+
+SLAB_TILE, LARGEST_SLAB, MANY_SLABS = 2048, 16384, 512
+# Slabs of a few columns fill memory more slowly than one sweep. They pay where the time is that of the
+# launches, and where atomics would miss the cache.
+SMALL_BYTES, CACHE_BYTES = 256 << 10, 32 << 20
+NARROWEST_SMALL, NARROWEST_LARGE = 4, 16
 
 
 @libentry()
@@ -32,7 +37,9 @@ def slab_sums_kernel(
     index_k: tl.tensor,
     index_n: tl.tensor,
     BLOCK_L: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     BLOCK_W: tl.constexpr,
+    PAIRS: tl.constexpr,
 ) -> None:
     """out[p, index[p, k, n], n] += src[p, k, n], from zeros of [*, L, W], for an index of [P, K, N].
 
@@ -47,15 +54,14 @@ def slab_sums_kernel(
         line = start + step
         tl.store(sums + slab + line * W, 0, mask=(line < L) & (n < W))
     tl.debug_barrier()
-    for start in range(0, tl.where((p < P) & (first < N), K, 0), BLOCK_L):
-        k = start + step
+    for start in range(0, tl.where((p < P) & (first < N), K, 0), BLOCK_K):
+        k = start + tl.arange(0, BLOCK_K).to(tl.int64)[:, None]
         live = (k < K) & (n < N)
         picks = tl.load(index + p * index_p + k * index_k + n * index_n, mask=live, other=0).to(tl.int64)
         values = tl.load(src + p * src_p + k * src_k + n * src_n, mask=live)
         in_range = (picks >= 0) & (picks < L)
         tl.device_assert(in_range, "index out of bounds")
-        values = values.to(sums.dtype.element_ty)
-        tl.atomic_add(sums + slab + picks * W, values, mask=live & in_range, sem="relaxed")
+        add_atomically(sums, slab + picks * W, values.to(sums.dtype.element_ty), live & in_range, PAIRS)
     if sums.dtype != out.dtype:
         tl.debug_barrier()
         for start in range(0, L, BLOCK_L):
@@ -73,21 +79,25 @@ def sum_in_slabs(
     L, W = shape[dim], math.prod(shape[dim + 1 :])
     if not (all(is_whole) and index.numel() and index.shape == src.shape):
         return None
-    longest = triton.next_power_of_2(max(L, index.size(dim)))
-    block_w = min(triton.next_power_of_2(W), max(NARROWEST_SLAB, SLAB_TILE // longest))
-    block_l = min(longest, SLAB_TILE // block_w)
-    programs = math.prod(shape[:dim]) * triton.cdiv(W, block_w)
+    sides = P, K, N = math.prod(index.shape[:dim]), index.size(dim), math.prod(index.shape[dim + 1 :])
+    is_small = math.prod(shape) * dtype.itemsize <= SMALL_BYTES
+    narrowest = NARROWEST_SMALL if is_small else NARROWEST_LARGE
+    block_w = min(triton.next_power_of_2(W), max(narrowest, SLAB_TILE // 2 // triton.next_power_of_2(max(L, K))))
+    if block_w < W and not is_small and P * L * N * dtype.itemsize <= CACHE_BYTES:
+        return None
+    block_l = min(triton.next_power_of_2(L), 2 * SLAB_TILE // block_w)
+    block_k = min(triton.next_power_of_2(K), SLAB_TILE // block_w)
+    programs, tile = math.prod(shape[:dim]) * triton.cdiv(W, block_w), max(block_l, block_k) * block_w
     if programs < MANY_SLABS:  # a few programs must not have much to do
-        suits = index.size(dim) * block_w <= SLAB_TILE and L * block_w <= LARGEST_SLAB
+        suits = K * block_w <= SLAB_TILE and L * block_w <= LARGEST_SLAB
     else:
-        suits = index.size(dim) * block_w <= LARGEST_SLAB and block_l * block_w >= 256
+        suits = K * block_w <= LARGEST_SLAB and tile >= 256
     if not suits:
         return None
-    sides = math.prod(index.shape[:dim]), index.size(dim), -1
-    index, src = index.reshape(sides), src.reshape(sides)
-    out = src.new_empty(shape)
+    index, src, out = index.reshape(sides), src.reshape(sides), src.new_empty(shape)
     sums = out if dtype == out.dtype else out.new_empty(shape, dtype=dtype)
-    layout = L, W, *index.shape, *src.stride(), *index.stride()
+    layout = L, W, *sides, *src.stride(), *index.stride()
+    options = block_l, block_k, block_w, has_pairs(sums)
     with torch_device_fn.device(out.device):
-        slab_sums_kernel[(programs,)](out, sums, src, index, *layout, block_l, block_w, num_warps=8)
+        slab_sums_kernel[(programs,)](out, sums, src, index, *layout, *options, num_warps=min(max(tile // 64, 4), 16))
     return out

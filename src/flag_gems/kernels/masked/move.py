@@ -10,13 +10,14 @@ from ...runtime.scalars import BITS
 from ...runtime.sizes import maximum
 from ...runtime.tracing import launch
 from ..common.access import Axis, merge_neighbours, offset_of, unravel
-from .ranks import Ranks, block_has_work, positions_in_block, ranks_in_block
+from .ranks import Ranks, block_has_work, positions_in_block, ranks_at
 
 
 def plan_masked_scatter(table: Operand, ranks: Ranks, source: Operand, out: Operand | None) -> None:
     """`source` and `out` are contiguous. With no `out`, the table is written."""
     copy = out.pointer.cast(BITS[out.dtype.itemsize]) if out else None
-    launch(gems_masked_scatter_kernel, ranks.blocks, out=copy, **_in_common(table, ranks, source.pointer, source.numel))
+    in_common = _in_common(table, ranks, source.pointer, source.numel)
+    launch(gems_masked_scatter_kernel, ranks.blocks, out=copy, numel=table.numel, **in_common)
 
 
 def plan_masked_select(table: Operand, ranks: Ranks, vector: Pointer, length: int) -> None:
@@ -28,6 +29,7 @@ def _in_common(table: Operand, ranks: Ranks, vector: Pointer, length: int) -> di
     axes, bits = merge_neighbours(reversed(dims)) or [Axis(1, 1, 0, ())], BITS[table.dtype.itemsize]
     return {
         "max_offset": maximum(table.numel, table.span),
+        "num_warps": 8,
         "table": table.pointer.cast(bits),
         "sizes": tuple([axis.size for axis in axes]),
         "strides": tuple([axis.table for axis in axes]),
@@ -40,6 +42,7 @@ def _in_common(table: Operand, ranks: Ranks, vector: Pointer, length: int) -> di
 @triton.jit
 def gems_masked_scatter_kernel(
     out: tl.tensor,
+    numel: tl.tensor,
     table: tl.tensor,
     sizes: tl.tuple,
     strides: tl.tuple,
@@ -49,19 +52,19 @@ def gems_masked_scatter_kernel(
 ) -> None:
     """out[p] = vector[the rank of p] where mask[p], and elsewhere table[p]. With no `out`, the table is written.
 
-    `sizes` and `strides` are the table's, fastest first. The vector has `length` elements.
+    The table has `numel` elements, and `sizes` and `strides` fastest first. The vector has `length` elements.
     """
     position = positions_in_block(length)
-    places, live = table + offset_of(unravel(position, sizes), strides), position < ranks[1]
+    places, live = table + offset_of(unravel(position, sizes), strides), position < numel
     if out is not None:
         values = tl.load(places, mask=live)
     if block_has_work(ranks, length):
-        first, rank = ranks_in_block(ranks)
-        taken = tl.load(vector + first + rank, mask=rank >= 0)
+        chosen, rank = ranks_at(ranks, position)
+        taken = tl.load(vector + rank, mask=chosen)
         if out is not None:
-            values = tl.where(rank >= 0, taken, values)
+            values = tl.where(chosen, taken, values)
         else:
-            tl.store(places, taken, mask=rank >= 0)
+            tl.store(places, taken, mask=chosen)
     if out is not None:
         tl.store(out + position, values, mask=live)
 
@@ -72,6 +75,7 @@ def gems_masked_select_kernel(
 ) -> None:
     """vector[the rank of p] = table[p] where mask[p]. The arguments are those of `gems_masked_scatter_kernel`."""
     if block_has_work(ranks, length):
-        places = table + offset_of(unravel(positions_in_block(length), sizes), strides)
-        first, rank = ranks_in_block(ranks)
-        tl.store(vector + first + rank, tl.load(places, mask=rank >= 0), mask=rank >= 0)
+        position = positions_in_block(length)
+        chosen, rank = ranks_at(ranks, position)
+        values = tl.load(table + offset_of(unravel(position, sizes), strides), mask=chosen)
+        tl.store(vector + rank, values, mask=chosen)

@@ -2,7 +2,7 @@
 
 import torch
 
-from ...runtime.operand import VECTOR_BYTES, Operand, alignment_of, broadcast_shape, may_overlap
+from ...runtime.operand import VECTOR_BYTES, Operand, alignment_of, broadcast_shape
 from ...runtime.tracing import invoke, new
 from .advanced import broadcast_strides
 from .checks import check_operands
@@ -21,9 +21,8 @@ def broadcast_with_mask(name: str, inp: Operand, mask: Operand, source: Operand 
 
 
 def full_mask(mask: Operand, table: Operand) -> Operand:
-    """Contiguous, aligned, of the table's shape, and apart from it."""
-    is_ready = mask.numel == table.numel and mask.is_contiguous and alignment_of(mask.pointer) == VECTOR_BYTES
-    if is_ready and not may_overlap(table, mask):
+    """Contiguous, aligned, and of the table's shape."""
+    if mask.numel == table.numel and mask.is_contiguous and alignment_of(mask.pointer) == VECTOR_BYTES:
         return mask
     full = new(table.shape, torch.bool, mask.device)
     invoke(torch.ops.aten.copy_.default, full, mask)

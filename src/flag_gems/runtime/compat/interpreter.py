@@ -176,7 +176,8 @@ def _dot(left: TensorHandle, right: TensorHandle, total: TensorHandle, *precisio
 
 
 def _atomic(operation: Any, pointers: TensorHandle, values: TensorHandle, mask: TensorHandle, *order: Any) -> Any:
-    """The interpreter cannot add bf16 atomically."""
+    """The interpreter cannot add bf16 atomically, and reads past an operand that is broadcast from one element."""
+    pointers, values, mask = (TensorHandle(item.data.copy(), item.dtype) for item in (pointers, values, mask))
     dtype = values.dtype.scalar
     if dtype != tl.bfloat16:
         return InterpreterBuilder.create_atomic_rmw(interpreter_builder, operation, pointers, values, mask, *order)
