@@ -1,7 +1,7 @@
 """Gives a test the marker of each operator that it runs, so that `-m gather` selects all of gather's.
 
 Operators of one file share their tests. A test is theirs if its name, module, code or parameters name one of them. A
-test in `tests/ops` that names none of the operators that it runs gets a warning, and needs a marker.
+test in `tests/ops` that runs operators and names none gets a warning, and needs a marker.
 """
 
 import functools
@@ -67,6 +67,8 @@ def pytest_collection_modifyitems(items):
         words = words_in([*parameters.values(), *[mark.name for mark in item.iter_markers()]])
         if item.path.parent == OPERATOR_TESTS:
             words |= words_in([item.function, item.path.stem.removeprefix("test_")])
+            tables = [table for table in vars(item.module).values() if isinstance(table, dict)]
+            words |= words_in([table.get(key) for table in tables for key in parameters.values() if type(key) is str])
             words |= {marker for marker in MODULES if f"_{marker}_" in f"{item.originalname}_"}
         modules = {MODULES.get(word.lstrip("_")) for word in words}
         modules |= {backward for backward, forward in GRADIENTS if forward in modules}
@@ -80,5 +82,5 @@ def _notice_missing_markers(request):
     yield
     if request.node.path.parent == OPERATOR_TESTS:
         ran = {outcome[0].lstrip("_") for outcome, count in counts.totals().items() if count != before.get(outcome, 0)}
-        if ran and ran.isdisjoint(mark.name for mark in request.node.iter_markers()):
+        if ran and MODULES.keys().isdisjoint(mark.name for mark in request.node.iter_markers()):
             warnings.warn(f"{request.node.originalname} lacks a marker of {', '.join(sorted(ran))}", stacklevel=1)

@@ -12,6 +12,8 @@ from ..accuracy_utils import DEVICE, data, gems_assert_equal, run_python
 from ..blocks import blocks, with_values
 from ..conftest import ON_GPU
 
+pytestmark = pytest.mark.mm
+
 # Each takes a sparse (32, 48) matrix, a sparse batch of two such, a dense (48, 8) matrix and a (32, 8) out.
 BAD_CALLS = {
     "cannot be multiplied": lambda s, b, d, o: torch.mm(s, d[1:], out=o),

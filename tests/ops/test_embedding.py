@@ -79,6 +79,7 @@ def test_max_norm():
 
 
 @pytest.mark.parametrize("read", [functional.embedding, lambda ids, weight: weight[ids]])
+@pytest.mark.index
 def test_gradients_repeat_bit_for_bit_by_default(read):
     count = 200_000 if DEVICE == "cuda" else 700
     weight, ids, grad = data((5, 8)).requires_grad_(), indices(5, (count,)), torch.randn(count, 8, device=DEVICE)

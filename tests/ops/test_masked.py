@@ -11,7 +11,7 @@ from flag_gems.kernels.masked.ranks import BLOCK
 from ..accuracy_utils import DEVICE, assert_like_native, aten, data, gems_assert_equal, run_python
 from ..conftest import ON_GPU
 
-pytestmark = pytest.mark.masked_scatter
+pytestmark = [pytest.mark.masked_scatter, pytest.mark.masked_select]
 
 CALLS = {
     "scatter": lambda x, mask, source: x.masked_scatter(mask, source),

@@ -2,7 +2,7 @@
 
 import textwrap
 
-from ..accuracy_utils import DEVICE, UNMEASURED, run_python
+from ..accuracy_utils import DEVICE, ROOT, UNMEASURED, run_python
 from .repositories import write
 
 FILES = {
@@ -71,6 +71,7 @@ FILES = {
     """,
     "src/flag_gems/utils.py": "def libentry():\n    return lambda kernel: kernel\n",
     "tests/__init__.py": "",
+    "tests/conftest.py": "import repairs  # of the interpreter, for the kernels of any flag_gems\n",
     "tests/accuracy_utils.py": """
         import torch
 
@@ -101,6 +102,7 @@ FILES = {
 
 def write_stand_in(folder):
     write(folder, {path: textwrap.dedent(text) for path, text in FILES.items()})
+    (folder / "src" / "repairs").symlink_to(ROOT / "src" / "flag_gems" / "runtime")
     return folder
 
 

@@ -97,11 +97,49 @@ def test_a_portable_operator_reads_as_upstreams_own(name):
     assert imported == {"torch", "triton", "triton.language", "flag_gems.runtime", "flag_gems.utils"}
 
 
+@pytest.mark.parametrize("name", EXPORTED)
+def test_no_export_has_private_api_or_assembly(name, monkeypatch):
+    monkeypatch.setattr("black.format_str", lambda code, mode: code)
+    code = exported(name).new[f"src/flag_gems/ops/{name}.py"]
+    assert re.search(r"kernel\[(grid|\(.*)\]\(", code)
+    assert not re.search(r"inline_asm|tl\.tuple|triton\.(runtime|knobs)|(torch|triton|tl|forward_ad)(\.\w+)*\._", code)
+    imported = set(re.findall(r"^\s*(?:from|import) ([\w.]+)(?= import|$| as)", code, re.MULTILINE))
+    standard = {
+        "collections.abc",
+        "contextlib",
+        "contextvars",
+        "dataclasses",
+        "functools",
+        "inspect",
+        "logging",
+        "math",
+    }
+    public = {"torch", "torch.autograd", "triton", "triton.language", "flag_gems.runtime", "flag_gems.utils"}
+    assert imported <= {*standard, "typing", "warnings", *public}
+
+
+def test_exported_planners_start_again_and_tell_overlaps(upstream, monkeypatch):
+    monkeypatch.setattr("black.format_str", lambda code, mode: code)
+    for name in ("index", "index_fill_", "take"):
+        export_and_register(upstream, name)
+    script = """
+        import pytest, torch, flag_gems, repairs
+
+        x = torch.arange(13.0, device=flag_gems.device)[1:].view(3, 4)
+        rows, expected = torch.tensor([2], device=x.device), x.clone()
+        assert torch.equal(flag_gems.index(x, [x % 3 == 0]), x[x % 3 == 0])
+        assert flag_gems.take(x.t(), rows, out=x.new_empty(0)).tolist() == [9]
+        assert torch.equal(flag_gems.index_fill_(x, 1, rows, x[0, 0]), expected.index_fill_(1, rows, 1))
+        with pytest.raises(RuntimeError, match="single memory location"):
+            flag_gems.take(x, rows, out=x[0, :1])
+    """
+    run_in(upstream, script=script)
+
+
 def test_only_what_is_needed_comes_along():
     def kernels(name):
         code = exported(name).new[f"src/flag_gems/ops/{name}.py"]
         assert not re.search(r"^\s*(from|import) \.", code, re.MULTILINE)
-        assert name in PORTABLE or not re.search(r"^\s*(from|import) flag_gems", code, re.MULTILINE)
         assert code.count("logger.debug(") == 1
         return set(re.findall(r"def (\w+)_kernel\(", code))
 

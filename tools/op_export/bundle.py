@@ -5,9 +5,10 @@ import graphlib
 import re
 import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Sequence, Set
 
-from .package import Import, Module, Package, Symbol
+from .folding import DROPPED
+from .package import RUNTIME, Import, Module, Package, Symbol
 from .scopes import global_uses
 
 
@@ -69,7 +70,10 @@ class Bundle:
                     self._visit(found)
                     self._unusable[found] |= hidden
                     mentions.append((place, found))
-                    if found.module is not module and name.id not in imported_late:
+                    # The runtime's functions and their substitutes call one another.
+                    is_mutual = module.name.startswith(RUNTIME) and self._package.is_substitute(found)
+                    is_late = name.id in imported_late or (is_mutual and isinstance(statement, ast.FunctionDef))
+                    if found.module is not module and not is_late:
                         needs[found.module] = None
                 elif isinstance(found, Import):
                     if any(other.name == found.name and other != found for other in self.imports):
@@ -103,16 +107,20 @@ class Bundle:
                 if line[place.col_offset : place.end_col_offset] != old.encode():
                     raise module.error(place, f"cannot rename {old} here; assign it to a local name first")
                 lines[place.lineno] = line[: place.col_offset] + names[symbol].encode() + line[place.end_col_offset :]
-        first = node.lineno
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             renamed = rf"\1 {names[Symbol(module, node.name)]}".encode()
-            lines[first] = re.sub(rb"^(def|class) \w+", renamed, lines[first])
-            first = min([first, *[decorator.lineno for decorator in node.decorator_list]])
-        while lines.get(first - 1, b"").startswith(b"#"):
-            first -= 1
+            lines[node.lineno] = re.sub(rb"^(def|class) \w+", renamed, lines[node.lineno])
         dropped = {number for late in _late_imports(node) for number in _line_numbers(late)}
-        numbers = [number for number in range(first, _line_numbers(node).stop) if number not in dropped]
-        return b"".join(lines[number] for number in numbers).decode().rstrip("\n") + "\n"
+        kept = [lines[number] for number in lines_of(node, module.lines) if number not in dropped]
+        return b"".join(line for line in kept if line != DROPPED).decode().rstrip("\n") + "\n"
+
+
+def lines_of(node: ast.stmt, lines: Sequence[bytes]) -> range:
+    """The numbers of a definition's lines, with its decorators and the comments above it."""
+    first = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
+    while first > 1 and lines[first - 2].startswith(b"#"):
+        first -= 1
+    return range(first, _line_numbers(node).stop)
 
 
 def _late_imports(statement: ast.stmt) -> list[ast.ImportFrom]:

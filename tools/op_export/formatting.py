@@ -15,8 +15,9 @@ def new_file(code: str) -> str:
     return formatted(f"{LICENCE}\n{code}")
 
 
-def without_kernel_annotations(code: str) -> str:
-    """Upstream's kernels have none, and an older Triton lacks `tl.tuple`."""
+def for_upstream(code: str) -> str:
+    """Without notes to our own checkers, and without kernels' annotations: an older Triton lacks `tl.tuple`."""
+    code = re.sub(r"  # (type:|noqa: RUF|pragma:).*", "", code)
     return re.sub(r"(?:(?<=\w):| ->) tl\.(?:tensor|tuple)\b(?! \|)", "", code)
 
 

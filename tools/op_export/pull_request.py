@@ -15,11 +15,12 @@ from flag_gems.registry import NAMES, REGISTRY, SPARSE, Row
 from . import replacement, review, templates, timing
 from .bundle import Bundle
 from .checkout import Checkout
-from .formatting import new_file, without_kernel_annotations
+from .formatting import for_upstream, new_file
 from .package import ExportError, Module, Package, Symbol
 
-SOURCE, TOOL = Package(Path(flag_gems.__file__).parent), Package(Path(__file__).parent)
-PORTABLE = TOOL.module(f"{__package__}.portable.operators")
+PLAIN = [f"{__package__}.plain.{name}" for name in ("facts", "planner", "requests")]
+SOURCE = Package(Path(flag_gems.__file__).parent, Path(__file__).parent, substitutes=PLAIN)
+PORTABLE = SOURCE.module(f"{__package__}.portable.operators")
 MOST_LINES = 500  # upstream's median operator has about a hundred
 NEXT_RELEASE = "5.4"  # of upstream, where no checkout tells
 
@@ -37,11 +38,11 @@ def export(
 ) -> Export:
     """Without a checkout it is an addition, and its text has the lines for the registry files."""
     rows, is_portable = _rows_of(name), name in PORTABLE.definitions
-    package, module = (TOOL, PORTABLE) if is_portable else (SOURCE, SOURCE.module(rows[0].function.__module__))
-    operator, overloads = Bundle(package, Symbol(module, name)), [row.overload for row in rows]
-    code = new_file(without_kernel_annotations(operator.import_lines() + operator.code(with_headings=not is_portable)))
+    module = PORTABLE if is_portable else SOURCE.module(rows[0].function.__module__)
+    operator, overloads = Bundle(SOURCE, Symbol(module, name)), [row.overload for row in rows]
+    code = new_file(for_upstream(operator.import_lines() + operator.code(with_headings=not is_portable)))
     summary = " ".join(_docstring(module, name).partition("\n\n")[0].split())
-    compute_ops, lines = review.compute_ops(package, operator), code.count("\n")
+    compute_ops, lines = review.compute_ops(SOURCE, operator), code.count("\n")
     warnings = [
         f"{op.path}:{op.line}: host code calls PyTorch's `{op.name}`, and upstream allows no compute op"
         for op in compute_ops

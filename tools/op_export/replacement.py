@@ -3,8 +3,8 @@
 import ast
 import re
 
-from .bundle import Bundle
-from .formatting import formatted, without_kernel_annotations, without_unused_imports
+from .bundle import Bundle, lines_of
+from .formatting import for_upstream, formatted, without_unused_imports
 from .package import DEFINITIONS, ExportError
 from .scopes import bound_names
 
@@ -16,7 +16,7 @@ def replaced(source: str, name: str, operator: Bundle) -> str:
         raise ExportError(f"upstream's {name} is no function at the top level of its file")
     kept = [node for node in body if node is not old]
     imports = [node for node in kept if isinstance(node, ast.Import | ast.ImportFrom)]
-    start = _first_line(old)
+    start = min([old.lineno, *[line.lineno for line in old.decorator_list]]) - 1
     lines[start : old.end_lineno] = [_new_definitions(operator, name, kept)]
     # Among the first imports, which isort then merges with these.
     lines.insert(min(start, imports[0].lineno - 1) if imports else start, _new_imports(operator, imports, kept))
@@ -29,11 +29,6 @@ def left_unused(before: str, after: str) -> list[str]:
     return [name for name in functions if _mentions(after, name) == 1 < _mentions(before, name) and name[0] == "_"]
 
 
-def _first_line(node: ast.stmt) -> int:
-    """Counted from 0."""
-    return min(part.lineno for part in [node, *getattr(node, "decorator_list", [])]) - 1
-
-
 def _mentions(code: str, name: str) -> int:
     return len(re.findall(rf"\b{name}\b", code))
 
@@ -42,19 +37,15 @@ def _new_definitions(operator: Bundle, name: str, kept: list[ast.stmt]) -> str:
     """What the file has already is left out. A helper whose name it uses for something else is renamed."""
     present, taken, reserved = set(map(ast.dump, kept)), bound_names(kept), set[str]()
     while True:
-        code = formatted(without_kernel_annotations(operator.code(reserved=reserved, with_headings=False)))
+        code = for_upstream(operator.code(reserved=reserved, with_headings=False))
         body = ast.parse(code).body
         clashes = bound_names([node for node in body if ast.dump(node) not in present]) & taken - {name}
         if not clashes:
             break
         reserved |= clashes
-    lines = code.splitlines(keepends=True)
-    for node in reversed([node for node in body if ast.dump(node) in present]):
-        start = _first_line(node)
-        while start and lines[start - 1].startswith("#"):
-            start -= 1
-        del lines[start : node.end_lineno]
-    return "".join(lines)
+    lines = code.encode().splitlines(keepends=True)
+    dropped = {number for node in body if ast.dump(node) in present for number in lines_of(node, lines)}
+    return b"".join(line for number, line in enumerate(lines, 1) if number not in dropped).decode()
 
 
 def _new_imports(operator: Bundle, imports: list[ast.Import | ast.ImportFrom], kept: list[ast.stmt]) -> str:

@@ -10,9 +10,8 @@ import torch
 from .bundle import Bundle
 from .package import Import, Module, Package
 
-ALLOCATION = re.compile(r"(new_)?(empty|zeros|ones|full)(_like|_strided)?|(scalar_)?tensor|resize_")
-# These read only settings, and values that are on the host already.
-ON_THE_HOST = ("flag_gems.runtime.arguments", "flag_gems.runtime.compat.interpreter")
+ALLOCATION = re.compile(r"(new_)?(empty|zeros|ones|full)(_like|_strided)?|(scalar_)?tensor|resize_|set_")
+ON_THE_HOST = "op_export.plain.planner"  # it reads only values that are there already
 
 
 class ComputeOp(NamedTuple):
@@ -28,7 +27,7 @@ def compute_ops(package: Package, bundle: Bundle) -> list[ComputeOp]:
     for module, statement in bundle.statements():
         is_kernel = any("triton.jit" in ast.unparse(line) for line in getattr(statement, "decorator_list", []))
         uses_torch = any(_library(package, module, name) == "torch" for name in module.imports)
-        if is_kernel or module.name in ON_THE_HOST or not uses_torch:
+        if is_kernel or module.name == ON_THE_HOST or not uses_torch:
             continue
         called = {node.func for node in ast.walk(statement) if isinstance(node, ast.Call)}
         for node in ast.walk(statement):
@@ -52,7 +51,6 @@ def refused_forms(bundle: Bundle) -> list[str]:
 
 
 def _in_words(reason: str) -> str:
-    reason = re.sub(r"^\{.*device.*\} tensors$", "tensors of another device type", reason)
     return re.sub(r"^\{.*dtype\} data$", "data of a dtype that it does not cover, such as complex", reason)
 
 

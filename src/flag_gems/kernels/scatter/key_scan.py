@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ...runtime.compat import smem
-from ...runtime.device import Hardware
+from ...runtime.device import hardware
 from ...runtime.plan import Int64
 from ...runtime.sizes import ceil_div
 from ...runtime.tracing import launch
@@ -24,7 +24,8 @@ PROGRAMS_PER_SM = 3
 SMEM_BYTES = 4 * (MOST_ROWS + THREADS)
 
 
-def scanning_pays(rows: Rows, card: Hardware) -> bool:
+def scanning_pays(rows: Rows) -> bool:
+    card = hardware(rows.access.table.device)
     is_small = rows.length <= MOST_ROWS and _programs(rows) <= PROGRAMS_PER_SM * card.sms
     return is_small and card.smem_bytes >= SMEM_BYTES
 

@@ -218,14 +218,13 @@ def gems_scatter_add_tiles_kernel(
     start = ((copy * lines + first_line) * bound + first_slot) * columns + first_column
     size = tl.minimum(tile_lines, lines - first_line) * tl.minimum(segment, bound - first_slot) * width
     region = (start, size, run_bits, columns, tl.where(columns > strip, columns - first_column, size))
-    # Shared memory is offset as the tile is, so that aligned vectors in one are aligned in the other.
-    skew = start % VECTOR
     busy = tl.max(live.to(tl.int32)) > 0
     if not SHARED or not busy:
         _write_tile(out, region, None, THREADS, VECTOR)
     if busy:
         if SHARED:
-            shared = smem.base(smem_bytes)
+            # Shared memory is offset as the tile is, so that aligned vectors in one are aligned in the other.
+            shared, skew = smem.base(smem_bytes), start % VECTOR
             for cleared in range(0, skew + size, 4 * THREADS):
                 slots = cleared + 4 * tl.arange(0, THREADS)
                 smem.clear_four(shared, slots, slots < skew + size)

@@ -4,7 +4,6 @@ from typing import cast
 
 import torch
 
-from ...runtime.device import hardware
 from ...runtime.plan import Int64
 from ...runtime.scalars import BITS
 from ...runtime.tracing import invoke, new
@@ -70,8 +69,7 @@ def plan_update(
 
 def plan_in_order(rows: Rows, reduce: str | None, alpha: Int64 | None = None, mean: bool = False) -> None:
     """The "sorted" strategy, with the arguments of `plan_segmented_reduce`. Small sums get by without the sort."""
-    table = rows.access.table
-    if reduce == "add" and table.dtype.is_floating_point and scanning_pays(rows, hardware(table.device)):
+    if reduce == "add" and rows.access.table.dtype.is_floating_point and scanning_pays(rows):
         return plan_key_scan(rows, alpha, mean)
     return plan_segmented_reduce(rows, reduce, alpha, mean)
 
