@@ -134,7 +134,7 @@ def test_samples(name, dtype):
     for sample in samples(name, dtype, SHARE):
         for relaid in (sample, strided(sample)):
             reached |= check(operator.op, relaid, dtype, backward=dtype in operator.supported_backward_dtypes(DEVICE))
-        if operator.inplace_variant:
+        if operator.inplace_variant and not sample.broadcasts_input:
             reached |= check(operator.inplace_variant, strided(sample), dtype, backward=False)
     assert reached
 

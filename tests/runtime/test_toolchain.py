@@ -1,14 +1,18 @@
 """Where a kernel cannot be built, its calls go to native."""
 
 import warnings
+from unittest import mock
 
 import pytest
 import torch
+import triton
 
 import flag_gems
+from flag_gems.kernels.common.pdl import launch_dependents
 from flag_gems.registry import PLANNED, SPARSE
 from flag_gems.runtime import executor, toolchain
 from flag_gems.runtime.compat import driver
+from flag_gems.runtime.fallback import UnsupportedError
 
 from ..accuracy_utils import UNMEASURED, data, gems_assert_equal, indices, run_python
 from ..calls import call_and_operands
@@ -91,3 +95,28 @@ def test_real_faults(fault, tmp_path):
     assert done.stderr.count("flag_gems leaves some calls to native") == 1
     assert "could not build its native executor" not in done.stderr
     assert done.stdout.split()[-1] == "1"
+
+
+@pytest.mark.parametrize(
+    ("name", "has_worked", "refuses"), [("fill", 1, True), ("fill_", 0, True), ("fill_", 1, False)]
+)
+@pytest.mark.filterwarnings("ignore:flag_gems leaves some calls")
+def test_a_plain_operator_is_refused_unless_it_may_have_written(name, has_worked, refuses, monkeypatch):
+    monkeypatch.setattr(toolchain, "_reasons", {})
+    monkeypatch.setattr(toolchain, "has_loaded_a_kernel", lambda: has_worked)
+    unbuildable = mock.Mock(**{"get_current_device.side_effect": OSError("no compiler here")})
+    monkeypatch.setattr(triton.runtime.jit, "driver", mock.Mock(active=unbuildable))
+
+    def function(is_valid):
+        if not is_valid:
+            raise OSError("of its own")
+        triton.JITFunction(launch_dependents.fn)[(1,)](False)
+
+    function.__name__ = name
+    call = toolchain.refusing_failed_builds(function)
+    with pytest.raises(OSError, match="of its own"):
+        call(False)
+    for _ in range(2):
+        with pytest.raises(UnsupportedError if refuses else OSError, match="no compiler here"):
+            call(True)
+    assert unbuildable.get_current_device.call_count == (1 if refuses else 2)

@@ -1,4 +1,4 @@
-"""Runs plans in Python: in the interpreter, in exports, and wherever executor.cpp cannot."""
+"""Runs plans in Python: in the interpreter, and wherever executor.cpp cannot."""
 
 import functools
 from collections.abc import Callable, Sequence

@@ -1,0 +1,69 @@
+"""An operator is added in a copy of the project, as CONTRIBUTING.md tells a newcomer to."""
+
+import inspect
+import re
+
+import pytest
+
+import new_op
+import skeleton
+from flag_gems.registry import NAMES
+
+from ..accuracy_utils import ROOT, UNMEASURED, run_python
+from ..conftest import ON_GPU
+from .repositories import commit_as_main, copy_from_project, git, needs_git
+
+for library in ("ruff", "black", "isort", "diff_cover"):
+    pytest.importorskip(library)
+
+SOURCE, SAMPLES = "src/flag_gems/ops/masked_fill.py", "src/flag_gems/samples.py"
+
+
+def run_tool(folder, *arguments, **options):
+    return run_python(*arguments, cwd=folder, PYTHONPATH=str(folder / "src"), **UNMEASURED, **options)
+
+
+@needs_git
+@pytest.mark.skipif("masked_fill" in NAMES, reason="the example must become another operator")
+@pytest.mark.skipif(ON_GPU, reason="the gate runs in the interpreter")
+def test_the_worked_example_passes_the_gate_and_is_exported(tmp_path):
+    copy_from_project(tmp_path, "src", "tests", "tools", "benchmark", "docs", "pyproject.toml", ".gitignore")
+    commit_as_main(tmp_path)
+    run_tool(tmp_path, "tools/new_op.py", "masked_fill")
+    changed = [line[3:] for line in git(tmp_path, "status", "--porcelain").splitlines()]
+    assert sorted(changed) == [SOURCE, "src/flag_gems/registry.py", SAMPLES]
+
+    source, entry = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text(encoding="utf-8"))
+    (tmp_path / SOURCE).write_text(f"{source}\n\ndef untested() -> int:\n    return 1\n", encoding="utf-8")
+    table = (tmp_path / SAMPLES).read_text(encoding="utf-8")
+    (tmp_path / SAMPLES).write_text(table.partition("def masked_fill_inputs")[0] + entry, encoding="utf-8")
+    printed = run_tool(tmp_path, "tools/gate_op.py", "masked_fill", "-rp").stdout
+    for test in ("a_sample_reaches_our_kernel", "results", "gradients", "the_samples_compile"):
+        assert re.search(rf"PASSED \S+::test_{test}\[", printed)
+    assert f"): Missing lines {len(source.splitlines()) + 4}\n" in printed
+    assert "| `masked_fill` | `torch.masked_fill` |" in (tmp_path / "docs/operators.md").read_text(encoding="utf-8")
+
+    run_tool(tmp_path, "tools/export_op.py", "masked_fill", "--out", "build/export")
+    code = (tmp_path / "build/export" / SOURCE).read_text(encoding="utf-8")
+    assert "from flag_gems.utils import libentry" in code
+    assert len(code.splitlines()) < 150
+
+
+@pytest.mark.parametrize("name", ["masked_fill_", "take_along_dim", "searchsorted", "cummax", "roll"])
+def test_a_skeleton_takes_the_arguments_of_every_overload(name):
+    overloads = skeleton.overloads_of(name)
+    found = {"__name__": "flag_gems.ops.new", "__package__": "flag_gems.ops"}
+    exec(re.sub(r"@triton.jit.*\n", "", skeleton.operator_file(name, overloads)), found)
+    assert overloads
+    for arguments in (overload._schema.arguments for overload in overloads):
+        keywords = {item.name: None for item in arguments if item.kwarg_only}
+        inspect.signature(found[name]).bind(*[None] * (len(arguments) - len(keywords)), **keywords)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("masked_fil", "the nearest is 'masked_fill'"), ("take", "exists"), ("numel", "no kernel")]
+)
+def test_what_cannot_be_started(name, cause, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        new_op.main([name])
+    assert cause in capsys.readouterr().err
