@@ -1,9 +1,9 @@
 """Argument checks that operators share. Each raises the exception type that native raises."""
 
 import contextlib
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from ...runtime.device import device
 from ...runtime.fallback import UnsupportedError, errors_are_final, note_rejection
@@ -23,8 +23,8 @@ def check_operands(name: str, data: Operand, *others: Operand | None) -> None:
     check_tensors(name, data, *others)
 
 
-def check_tensors(name: str, data: Tensor | Operand, *others: Tensor | Operand | None) -> None:
-    """All tensors share a device, and our kernels cover that device and the data's dtype."""
+def check_tensors(name: str, data: Any, *others: Any) -> None:
+    """All tensors, or operands, share a device, and our kernels cover that device and the data's dtype."""
     where = data.device
     for other in others:
         if other is not None and other.device != where:
