@@ -17,7 +17,9 @@ Inputs = Iterator[tuple[Any, ...]]
 
 def whole_numbers(shape: Shape, dtype: torch.dtype, device: str) -> torch.Tensor:
     """Their sums are exact in any order."""
-    return torch.empty(tuple(shape), dtype=dtype, device=device).random_(-3, 4)
+    return torch.empty(tuple(shape), dtype=dtype, device=device).random_(
+        -3 * dtype.is_signed, 2 if dtype == torch.bool else 4
+    )
 
 
 def as_matrix(shape: Shape) -> tuple[int, int]:

@@ -4,7 +4,7 @@ import logging
 
 import torch
 
-from .scatter import SUM_DTYPES, add_at_index, convert, sum_dtype, update_at_index
+from .scatter import SUM_DTYPES, add_at_index, sum_at_index, sum_dtype, update_at_index
 from .slabs import sum_in_slabs
 
 logger = logging.getLogger(__name__)
@@ -17,13 +17,13 @@ def gather_backward(
     logger.debug("GEMS GATHER BACKWARD")
     if grad.requires_grad and torch.is_grad_enabled():
         raise NotImplementedError("gather_backward(): a second derivative is not supported")
-    like = grad.new_empty(()).expand(self.shape)
+    like = self if self.dtype == grad.dtype else grad.new_empty(()).expand(self.shape)
     like, dim, index, grad = checked_elements("gather_backward", like, dim, index, grad)
     dtype = sum_dtype(like, dim, index)
     out = sum_in_slabs(like.shape, dim, index, grad, dtype)
     if out is None:
-        out = add_at_index(grad.new_zeros(like.shape), dim, index, grad, dtype)
-    return out.view(self.shape)
+        out = sum_at_index(like.shape, dim, index, grad, dtype)
+    return out if self.ndim else out.view(())
 
 
 def scatter_add_(x: torch.Tensor, dim: int, index: torch.Tensor, src: torch.Tensor) -> torch.Tensor:
@@ -66,11 +66,9 @@ def embedding_dense_backward(
         counts = indices.new_zeros(num_weights, dtype=torch.int32)
         update_at_index(counts, 0, indices, counts.new_ones(()).expand(indices.shape), padding_idx=padding_idx)
     index = indices[:, None].expand(grad.shape)
-    if dtype == grad.dtype or 2 * len(indices) < num_weights:
+    if 2 * len(indices) < num_weights:  # only the rows that are reached are widened
         return add_at_index(grad.new_zeros(shape), 0, index, grad, dtype, (None, counts), padding_idx)
-    out, sums = grad.new_empty(shape), grad.new_zeros(shape, dtype=dtype)
-    convert(out, add_at_index(sums, 0, index, grad, dtype, (None, counts), padding_idx))
-    return out
+    return sum_at_index(shape, 0, index, grad, dtype, (None, counts), padding_idx)
 
 
 def check_writable(name: str, out: torch.Tensor) -> None:

@@ -1,7 +1,7 @@
 """One strided kernel that adds values into a tensor at an index."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -20,6 +20,15 @@ SUM_DTYPES = {
     **dict.fromkeys((torch.float16, torch.bfloat16), torch.float32),
     **dict.fromkeys((torch.bool, torch.uint8, torch.int8, torch.int16), torch.int32),
 }
+
+
+def cdiv(size: int, block: int) -> int:
+    """Triton's own take microseconds on the host."""
+    return -(-size // block)
+
+
+def ceil_pow2(size: int) -> int:
+    return 1 << (size - 1).bit_length()
 
 
 @triton.jit
@@ -188,11 +197,11 @@ def update_at_index(
     by_row = axes[-1].picks == 0
     combine = by_row and not copy and axes[-2].out == 0 and 2 * out.size(dim) <= M
     widest = WIDEST_CROWDED_ROW if combine and CROWDED * out.size(dim) <= M else WIDEST_ROW
-    block_n = min(triton.next_power_of_2(N), widest if by_row else ELEMENTS_TILE)
+    block_n = min(ceil_pow2(N), widest if by_row else ELEMENTS_TILE)
     block_m = (min(ROWS_TILE, ELEMENTS_TILE * block_n) if by_row else ELEMENTS_TILE) // block_n
     vector = 4 if by_row and math.gcd(N, out.stride(dim), *strides[0][:-1], *strides[1][:-1]) % 4 == 0 else 1
     options = copy, by_row, combine, has_pairs(out) and not by_row, vector, block_m, block_n
-    grid = (A * B * triton.cdiv(M, block_m) * triton.cdiv(N, block_n),)
+    grid = (A * B * cdiv(M, block_m) * cdiv(N, block_n),)
     operands = out, src, index, *factors, padding_idx
     layout = out.size(dim), out.stride(dim), B, M, N, *sum(strides, ())
     with torch_device_fn.device(out.device):
@@ -201,7 +210,7 @@ def update_at_index(
 
 def convert(out: torch.Tensor, src: torch.Tensor) -> None:
     with torch_device_fn.device(out.device):
-        convert_kernel[(triton.cdiv(out.numel(), 2048),)](out, src, out.numel(), 2048)
+        convert_kernel[(cdiv(out.numel(), 2048),)](out, src, out.numel(), 2048)
 
 
 def sum_dtype(out: torch.Tensor, dim: int, index: torch.Tensor) -> torch.dtype:
@@ -209,6 +218,19 @@ def sum_dtype(out: torch.Tensor, dim: int, index: torch.Tensor) -> torch.dtype:
     if out.dtype == torch.float16 and index.size(dim) <= out.size(dim):
         return out.dtype
     return SUM_DTYPES.get(out.dtype, out.dtype)
+
+
+def sum_at_index(
+    shape: tuple, dim: int, index: torch.Tensor, src: torch.Tensor, dtype: torch.dtype, *options: Any
+) -> torch.Tensor:
+    """Into zeros of `shape`, summed in `dtype`. The options are those of `update_at_index`."""
+    sums = src.new_zeros(shape, dtype=dtype)
+    if index.numel():
+        update_at_index(sums, dim, index, src, *options)
+    if dtype == src.dtype:
+        return sums
+    convert(out := src.new_empty(shape), sums)
+    return out
 
 
 def add_at_index(

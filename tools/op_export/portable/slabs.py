@@ -9,7 +9,7 @@ import triton.language as tl
 from flag_gems.runtime import torch_device_fn
 from flag_gems.utils import libentry
 
-from .scatter import add_atomically, has_pairs
+from .scatter import add_atomically, cdiv, ceil_pow2, has_pairs
 
 SLAB_TILE, LARGEST_SLAB, MANY_SLABS = 2048, 16384, 512
 # Slabs of a few columns fill memory more slowly than one sweep. They pay where the time is that of the
@@ -82,12 +82,12 @@ def sum_in_slabs(
     sides = P, K, N = math.prod(index.shape[:dim]), index.size(dim), math.prod(index.shape[dim + 1 :])
     is_small = math.prod(shape) * dtype.itemsize <= SMALL_BYTES
     narrowest = NARROWEST_SMALL if is_small else NARROWEST_LARGE
-    block_w = min(triton.next_power_of_2(W), max(narrowest, SLAB_TILE // 2 // triton.next_power_of_2(max(L, K))))
+    block_w = min(ceil_pow2(W), max(narrowest, SLAB_TILE // 2 // ceil_pow2(max(L, K))))
     if block_w < W and not is_small and P * L * N * dtype.itemsize <= CACHE_BYTES:
         return None
-    block_l = min(triton.next_power_of_2(L), 2 * SLAB_TILE // block_w)
-    block_k = min(triton.next_power_of_2(K), SLAB_TILE // block_w)
-    programs, tile = math.prod(shape[:dim]) * triton.cdiv(W, block_w), max(block_l, block_k) * block_w
+    block_l = min(ceil_pow2(L), 2 * SLAB_TILE // block_w)
+    block_k = min(ceil_pow2(K), SLAB_TILE // block_w)
+    programs, tile = math.prod(shape[:dim]) * cdiv(W, block_w), max(block_l, block_k) * block_w
     if programs < MANY_SLABS:  # a few programs must not have much to do
         suits = K * block_w <= SLAB_TILE and L * block_w <= LARGEST_SLAB
     else:
