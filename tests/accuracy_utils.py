@@ -56,11 +56,12 @@ def distinct_indices(bound, shape, dim):
 
 @contextlib.contextmanager
 def determinism(on):
+    was_on = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(on)
     try:
         yield
     finally:
-        torch.use_deterministic_algorithms(False)
+        torch.use_deterministic_algorithms(was_on)
 
 
 def copy_with_layout(tensor, device):

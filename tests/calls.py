@@ -10,7 +10,7 @@ from flag_gems.dispatch.contexts import is_open
 from flag_gems.registry import NAMES
 from flag_gems.sample_calls import call_of
 
-from .accuracy_utils import data, distinct_indices
+from .accuracy_utils import data, determinism, distinct_indices
 
 
 def square_operands(side=4, seed=0):
@@ -21,7 +21,7 @@ def square_operands(side=4, seed=0):
 
 
 def gradient(function, x):
-    with flag_gems.use_gems(exclude=NAMES):
+    with determinism(False), flag_gems.use_gems(exclude=NAMES):  # native sizes an `out`, and may refuse the mode
         result = function(x.requires_grad_())
     return torch.autograd.grad(result, x, torch.ones_like(result))[0]
 
