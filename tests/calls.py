@@ -21,7 +21,7 @@ def square_operands(side=4, seed=0):
 
 
 def gradient(function, x):
-    with determinism(False), flag_gems.use_gems(exclude=NAMES):  # native sizes an `out`, and may refuse the mode
+    with flag_gems.use_gems(exclude=NAMES):
         result = function(x.requires_grad_())
     return torch.autograd.grad(result, x, torch.ones_like(result))[0]
 
@@ -64,7 +64,7 @@ def call_and_operands(row):
     @functools.cache
     def sample(side, seed):
         torch.manual_seed(seed)
-        with flag_gems.use_gems(exclude=NAMES):
+        with determinism(False), flag_gems.use_gems(exclude=NAMES):  # native sizes `out`, and may refuse the mode
             return call_of(row.overload, (side, side))
 
     latest = sample(4, 0)  # whose other arguments may be sizes
