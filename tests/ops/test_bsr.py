@@ -217,6 +217,14 @@ def test_any_number_of_columns(width):
     assert_like_dense(torch.mm, blocks((32, 64), (16, 16), torch.float16), data((64, width), torch.float16))
 
 
+@pytest.mark.parametrize("block", [(32, 32), (3, 5)], ids=str)
+@pytest.mark.parametrize("width", [1, 3, block_tiles.FEW_COLUMNS, block_tiles.FEW_COLUMNS + 1])
+@pytest.mark.sanitize
+def test_few_columns_take_no_dot(block, width, launches):
+    assert_like_dense(torch.mm, blocks((2 * block[0], 20 * block[1]), block), data((20 * block[1], width)))
+    assert (launches[-1].arguments["BLOCK_N"] < block_tiles.SHORTEST_SIDE) == (width <= block_tiles.FEW_COLUMNS)
+
+
 @pytest.mark.parametrize("orientation", ORIENTATIONS)
 @pytest.mark.parametrize(("shape", "share"), [((96, 48), 0.1), ((32, 48), 0), ((32, 0), 0), ((0, 32), 0)], ids=str)
 def test_empty_rows_and_no_blocks(orientation, shape, share):

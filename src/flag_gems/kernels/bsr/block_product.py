@@ -237,7 +237,11 @@ def gems_bsr_product_kernel(
     dense_columns = offset_of(column, in_columns[1])
 
     SUM: tl.constexpr = tl.float64 if out.dtype.element_ty == tl.float64 else tl.float32
-    total = tl.zeros([BLOCK_N, BLOCK_M] if SWAPPED else [BLOCK_M, BLOCK_N], SUM)
+    THIN: tl.constexpr = BLOCK_N < 16
+    if THIN:  # too thin for `tl.dot`: each thread keeps sums of its own, which meet at the end
+        total = tl.zeros([BLOCK_N, BLOCK_M, BLOCK_K], SUM)
+    else:
+        total = tl.zeros([BLOCK_N, BLOCK_M] if SWAPPED else [BLOCK_M, BLOCK_N], SUM)
     index, place = _find_blocks(indices, order, start, count, 0, BLOCK_WIDTH, BLOCK_K)
     for step in range(0, count * BLOCK_WIDTH, BLOCK_K):
         if USE_TMA:  # a descriptor keeps a bad index inside the matrix
@@ -260,16 +264,20 @@ def gems_bsr_product_kernel(
             left = load_tile(values, row * row_stride, terms, in_block, live, VALUES_DOWN, VALUES_VECTOR)
             terms = (_clamp(index, block_columns - 1) * BLOCK_WIDTH + term) * dense_stride
             right = load_tile(dense, terms, dense_columns, live, in_width, DENSE_DOWN, DENSE_VECTOR)
-        if PRECISION == "tf32":
+        if PRECISION == "tf32" and not THIN:
             left, right = _nearest_tf32(left, USE_CVT), _nearest_tf32(right, USE_CVT)
-        if SWAPPED:
+        if THIN:
+            total += left.to(SUM)[None, :, :] * tl.trans(right).to(SUM)[:, None, :]
+        elif SWAPPED:
             total = tl.dot(tl.trans(right), tl.trans(left), total, input_precision=PRECISION, out_dtype=SUM)
         else:
             total = tl.dot(left, right, total, input_precision=PRECISION, out_dtype=SUM)
         # Read a step ahead, or else Triton spends half of the pipeline's stages on the indices.
         index, place = _find_blocks(indices, order, start, count, step + BLOCK_K, BLOCK_WIDTH, BLOCK_K)
 
-    result = (tl.trans(total) if SWAPPED else total) * from_bits(alpha, SUM)
+    if THIN:
+        total = tl.sum(total, axis=2)
+    result = (tl.trans(total) if SWAPPED or THIN else total) * from_bits(alpha, SUM)
     row += block_row * BLOCK_HEIGHT
     if bias is not None:
         bias += offset_of(batch, in_batches[2])

@@ -11,6 +11,8 @@ SHORTEST_SIDE = 16  # of a `tl.dot`
 WGMMA_ROWS = 64  # Hopper's wgmma instruction takes no fewer
 TMA_STAGES, MOST_STAGES = 4, 8
 LONG_ROW = 768  # terms in each sum, on average, from which a program's start and end hardly count
+FEW_COLUMNS = 8  # up to here, a `tl.dot` without tensor cores or vectors is slower than plain sums
+THIN_ROWS, THIN_COLUMNS, THIN_BYTES = 8, 4, 8192
 CACHE_SHARE = 3  # the dense strips in use get a third of the L2 cache, and so may the blocks
 
 
@@ -58,6 +60,8 @@ FULL_TILES = {
 
 def choose_tile(shape: Shape, card: Hardware) -> Tile:
     itemsize, is_fast = shape.dtype.itemsize, shape.on_tensor_cores and shape.in_vectors
+    if not is_fast and shape.width <= FEW_COLUMNS:
+        return _thin_tile(shape)
     if is_fast:
         tile = FULL_TILES[_side(shape.block[0], max(FULL_TILES))]
         tile = tile._replace(depth=max(tile.depth * 2 // itemsize, SHORTEST_SIDE))
@@ -81,6 +85,14 @@ def choose_tile(shape: Shape, card: Hardware) -> Tile:
         is_deep = tile.depth > SHORTEST_SIDE
         tile = tile._replace(depth=tile.depth // 2) if is_deep else tile._replace(width=tile.width // 2)
     return tile._replace(stages=min(tile.stages, fitting))
+
+
+def _thin_tile(shape: Shape) -> Tile:
+    """With few columns the time goes to reading the blocks, which takes many programs with many loads in flight."""
+    height = int(minimum(ceil_pow2(shape.block[0]), THIN_ROWS))
+    width = int(minimum(ceil_pow2(shape.width), THIN_COLUMNS))
+    depth = THIN_BYTES // shape.dtype.itemsize // height // (2 if width > 2 else 1)
+    return Tile(height, width, min(depth, 512), swapped=False, warps=4, stages=1)
 
 
 def _with_tma(shape: Shape, tile: Tile, card: Hardware) -> Tile:
