@@ -157,6 +157,14 @@ def test_strides(mode):
         assert_trains_like_native(weight, index, offsets, scales, mode=mode)
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("width", "is_spread"), [(15, False), (17, True), (18, False), (131, True)])
+def test_odd_widths(mode, width, is_spread, launches):
+    assert_trains_like_native(data((5, width)), indices(5, (259,)), offsets_of([1, 256, 0, 2]), mode=mode)
+    assert launches[0].arguments["APART"] == is_spread
+
+
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(("sizes", "width"), [([0, 0], 24), ([], 24), ([1, 2], 0)], ids=str)
 def test_nothing_to_reduce(mode, sizes, width):

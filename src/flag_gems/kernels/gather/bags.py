@@ -13,12 +13,14 @@ import triton.language as tl
 from ...runtime.operand import Operand, Pointer
 from ...runtime.sizes import ceil_div, ceil_pow2, floor_pow2, isqrt, maximum, minimum
 from ...runtime.tracing import launch, workspace
-from ..common.access import vector_of, vectors
+from ..common.access import vector_of
 from ..common.dtypes import computed_in, widen
 from ..common.reductions import divide
 from ..common.search import count_below
+from .columns import SPREAD, load_columns, store_columns
 
 THREADS, MOST_LANES = 128, 32
+LEAST_SPREAD_WIDTH = 17
 SHORTEST_PIECE = 128
 FEW_INDICES = 1 << 15  # up to here, a second launch costs even bags more than it could save uneven ones
 
@@ -46,8 +48,10 @@ def plan_bags(bags: Bags, out: Pointer, sizes: Pointer, winners: Pointer, bag_of
     """The results are the reduced rows, each bag's size, the index of each maximum, and each index's bag."""
     table, index = bags.table, bags.indices.dtype
     width, vector = table.shape[1], vector_of(table)
-    lanes = minimum(ceil_pow2(width // vector), MOST_LANES)
-    strips, groups = maximum(ceil_div(width // vector, lanes), 1), THREADS // lanes
+    # A thread's work on an index is shared by its columns, so it takes several even where they can't move at once.
+    spread = SPREAD if vector == 1 and width >= LEAST_SPREAD_WIDTH else 1
+    lanes = minimum(ceil_pow2(ceil_div(width, vector * spread)), MOST_LANES)
+    strips, groups = maximum(ceil_div(width, vector * spread * lanes), 1), THREADS // lanes
     piece = choose_piece(bags)
     slots = ceil_div(bags.length, piece) if piece else 0
     slot_programs = ceil_div(slots, groups) * strips
@@ -61,11 +65,12 @@ def plan_bags(bags: Bags, out: Pointer, sizes: Pointer, winners: Pointer, bag_of
         "partial_sizes": workspace(slots, index, table.device),
         "partial_winners": workspace(slots * width if bags.mode == "max" else 0, index, table.device),
         "offsets": bags.offsets,
-        "shape": (bags.total, bags.length, piece or bags.length, slots, width // vector, lanes, strips),
+        "shape": (bags.total, bags.length, piece or bags.length, slots, width, lanes, strips),
         "MODE": bags.mode,
         "THREADS": THREADS,
         "UNROLL": 8 if bags.length > 2 * bags.total else 2,
-        "VECTOR": vector,
+        "COLUMNS": vector * spread,
+        "APART": spread > 1,
     }
     launch(
         gems_embedding_bag_kernel,
@@ -104,21 +109,26 @@ def gems_embedding_bag_kernel(
     MODE: tl.constexpr,
     THREADS: tl.constexpr,
     UNROLL: tl.constexpr,
-    VECTOR: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    APART: tl.constexpr,
     OPERATOR: tl.constexpr,
 ) -> None:
     """out[b] = the MODE of weights[i] * table[indices[i]], over offsets[b] <= i < offsets[b + 1], but for padding.
 
     out, winners: [count, width], the result and the index of each maximum. sizes: [count], the terms of each bag.
-    indices, weights, bag_of: [length]; bag_of[i] = b. table: [rows, width], where width is vectors_a_row * VECTOR.
+    indices, weights, bag_of: [length]; bag_of[i] = b. table: [rows, width].
     The first programs take the pieces of long bags instead, and write the three `partial` arrays, of `slots` rows.
-    A group has `lanes` threads. `top` is the largest power of two up to `count`. `Bags` describes CHECKS_ENDS.
+    A group has `lanes` threads, each with COLUMNS columns: a vector, or single ones that lie `lanes` APART.
+    `top` is the largest power of two up to `count`. `Bags` describes CHECKS_ENDS.
     """
-    count, length, piece, slots, vectors_a_row, lanes, strips = shape
+    count, length, piece, slots, width, lanes, strips = shape
     rows, padding, row_stride, column_stride = lookup
     slot_programs = tl.cdiv(slots, THREADS // lanes) * strips
     takes_pieces = tl.program_id(0) < slot_programs
-    number, column = _thread_group(tl.program_id(0) - tl.where(takes_pieces, 0, slot_programs), lanes, strips, THREADS)
+    number, column = _thread_group(
+        tl.program_id(0) - tl.where(takes_pieces, 0, slot_programs), lanes, strips, THREADS, COLUMNS, APART
+    )
+    columns = (column, width, lanes)
     bag, active = number, number < tl.where(takes_pieces, slots, count)
     if takes_pieces:
         bag = count_below(offsets + 1, count - 1, number * piece + 1, top)
@@ -135,9 +145,8 @@ def gems_embedding_bag_kernel(
         start, end = tl.where(is_later, begins, start), tl.minimum(begins + piece, end)
     end = tl.where(wanted, end, start)
 
-    in_row, leads, in_bounds = column < vectors_a_row, wanted & (column == 0), number >= 0
-    table += column * VECTOR * column_stride
-    state = _no_rows(THREADS, VECTOR, partials.dtype.element_ty, length.dtype)
+    leads, in_bounds = wanted & (column == 0), number >= 0
+    state = _no_rows(THREADS, COLUMNS, partials.dtype.element_ty, length.dtype)
     for step in range(0, tl.max(end - start), UNROLL):
         loaded = ()  # type: tl.tuple
         for ahead in tl.static_range(UNROLL):
@@ -146,8 +155,9 @@ def gems_embedding_bag_kernel(
             valid = (index >= 0) & (index < rows)
             in_bounds &= valid | (place >= end)
             counts = (place < end) & valid & (index != padding)
-            source = vectors(table + index.to(length.dtype) * row_stride, VECTOR)
-            row = tl.load(source, mask=(counts & in_row)[:, None], other=0)
+            row = load_columns(
+                table + index.to(length.dtype) * row_stride, column_stride, columns, counts, COLUMNS, APART
+            )
             weight = 1 if weights is None else widen(tl.load(weights + place, mask=counts, other=0))[:, None]
             loaded += ((row, weight, counts, index.to(length.dtype)),)
         for ahead in tl.static_range(UNROLL):
@@ -156,9 +166,9 @@ def gems_embedding_bag_kernel(
             tl.store(bag_of + start + step + ahead, bag, mask=leads & (start + step + ahead < end))
 
     if takes_pieces:
-        _store(partials, partial_sizes, partial_winners, state, number, column, vectors_a_row, wanted, MODE == "max")
+        _store(partials, partial_sizes, partial_winners, state, number, columns, wanted, MODE == "max", APART)
     else:
-        _finish(out, sizes, winners, state, bag, column, vectors_a_row, wanted, MODE)
+        _finish(out, sizes, winners, state, bag, columns, wanted, MODE, APART)
         tl.store(sizes + bag + 1, 0, mask=(bag + 1 == count) & (has_last_offset > 0))
     tl.device_assert(in_order | ~active, "offsets must rise from 0 to at most the number of indices")
     tl.device_assert(in_bounds, OPERATOR + ": index out of bounds")
@@ -178,37 +188,49 @@ def gems_embedding_bag_join_kernel(
     MODE: tl.constexpr,
     THREADS: tl.constexpr,
     UNROLL: tl.constexpr,
-    VECTOR: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    APART: tl.constexpr,
 ) -> None:
     """out[b] = the MODE of partials[s], over the slots s of each long bag b. Shapes are as in the kernel above.
 
     The thread group of a long bag's first slot goes through all of them.
     """
-    count, length, piece, slots, vectors_a_row, lanes, strips = shape
-    slot, column = _thread_group(tl.program_id(0), lanes, strips, THREADS)
+    count, length, piece, slots, width, lanes, strips = shape
+    slot, column = _thread_group(tl.program_id(0), lanes, strips, THREADS, COLUMNS, APART)
+    columns = (column, width, lanes)
     bag = tl.load(bag_of + slot * piece, mask=slot < slots, other=0).to(length.dtype)
     start = tl.load(offsets + bag, mask=bag > 0, other=0).to(length.dtype)
     end = tl.load(offsets + bag + 1, mask=bag + 1 < count, other=length).to(length.dtype)
     wanted = (slot < slots) & (slot == start // piece + 1) & (end - start > piece)
     pieces = tl.where(wanted, (end - start - 1) // piece, 0)
 
-    state = _no_rows(THREADS, VECTOR, partials.dtype.element_ty, length.dtype)
+    state = _no_rows(THREADS, COLUMNS, partials.dtype.element_ty, length.dtype)
     for step in range(0, tl.max(pieces), UNROLL):
         for ahead in tl.static_range(UNROLL):
             live = step + ahead < pieces
-            place, mask = ((slot + step + ahead) * vectors_a_row + column) * VECTOR, live & (column < vectors_a_row)
-            row = tl.load(vectors(partials + place, VECTOR), mask=mask[:, None], other=0)
+            place = (slot + step + ahead) * width
+            row = load_columns(partials + place, 1, columns, live, COLUMNS, APART)
             size = tl.load(partial_sizes + slot + step + ahead, mask=live, other=0).to(length.dtype)
-            words = tl.load(vectors(partial_winners + place, VECTOR), mask=mask[:, None]) if MODE == "max" else state[2]
+            words = (
+                load_columns(partial_winners + place, 1, columns, live, COLUMNS, APART) if MODE == "max" else state[2]
+            )
             state = _take_in(state, row, size, words.to(length.dtype), slot < 0, MODE)
-    _finish(out, sizes, winners, state, bag, column, vectors_a_row, wanted, MODE)
+    _finish(out, sizes, winners, state, bag, columns, wanted, MODE, APART)
 
 
 @triton.jit
-def _thread_group(program: tl.tensor, lanes: tl.tensor, strips: tl.tensor, THREADS: tl.constexpr) -> tl.tuple:
-    """Each thread's thread group, counted over all programs, and its vector of columns."""
+def _thread_group(
+    program: tl.tensor,
+    lanes: tl.tensor,
+    strips: tl.tensor,
+    THREADS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    APART: tl.constexpr,
+) -> tl.tuple:
+    """Each thread's thread group, counted over all programs, and its first column."""
     thread = tl.arange(0, THREADS)
-    return program // strips * (THREADS // lanes) + thread // lanes, program % strips * lanes + (thread & (lanes - 1))
+    column = program % strips * lanes * COLUMNS + (thread & (lanes - 1)) * (1 if APART else COLUMNS)
+    return program // strips * (THREADS // lanes) + thread // lanes, column
 
 
 @triton.jit
@@ -238,15 +260,15 @@ def _finish(
     winners: tl.tensor,
     state: tl.tuple,
     bag: tl.tensor,
-    column: tl.tensor,
-    vectors_a_row: tl.tensor,
+    columns: tl.tuple,
     mask: tl.tensor,
     MODE: tl.constexpr,
+    APART: tl.constexpr,
 ) -> None:
     total, held, words = state
     if MODE == "mean":
         total = divide(total, tl.maximum(held, 1)[:, None])
-    _store(out, sizes, winners, (total, held, words), bag, column, vectors_a_row, mask, MODE == "max")
+    _store(out, sizes, winners, (total, held, words), bag, columns, mask, MODE == "max", APART)
 
 
 @triton.jit
@@ -256,15 +278,14 @@ def _store(
     winners: tl.tensor,
     state: tl.tuple,
     number: tl.tensor,
-    column: tl.tensor,
-    vectors_a_row: tl.tensor,
+    columns: tl.tuple,
     mask: tl.tensor,
     HAS_WINNERS: tl.constexpr,
+    APART: tl.constexpr,
 ) -> None:
     total, held, words = state
-    VECTOR: tl.constexpr = total.shape[1]
-    place, in_row = (number * vectors_a_row + column) * VECTOR, (mask & (column < vectors_a_row))[:, None]
-    tl.store(vectors(rows + place, VECTOR), total, mask=in_row)
+    column, width, _lanes = columns
+    store_columns(rows + number * width, total, columns, mask, APART)
     tl.store(sizes + number, held, mask=mask & (column == 0))
     if HAS_WINNERS:
-        tl.store(vectors(winners + place, VECTOR), words, mask=in_row)
+        store_columns(winners + number * width, words, columns, mask, APART)
