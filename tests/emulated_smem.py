@@ -34,7 +34,16 @@ def clear_four(shared, slots, mask):
 
 def add(shared, slots, addends, mask):
     live = mask.handle.data
-    np.add.at(_memory.view(np.float32), slots.handle.data[live], addends.to(tl.float32).handle.data[live])
+    np.add.at(_memory.view(addends.handle.data.dtype), slots.handle.data[live], addends.handle.data[live])
+
+
+def keep_largest(shared, slots, values, mask):
+    np.maximum.at(_memory, slots.handle.data[mask.handle.data], values.handle.data[mask.handle.data])
+
+
+def load_sum(shared, slots, dtype):
+    dtype = getattr(dtype, "value", dtype)
+    return _tensor(_memory.view(dtype.name.replace("fp", "float"))[_slots(slots)[:, 0]], dtype)
 
 
 def load(shared, slots, vector):
@@ -47,6 +56,13 @@ def load_int(shared, slots):
 
 def store_int(shared, slots, values):
     _memory[_slots(slots)[:, 0]] = values.handle.data
+
+
+def exchange(shared, slots, values, mask):
+    found = np.zeros_like(values.handle.data)
+    for lane in np.flatnonzero(mask.handle.data):
+        found[lane], _memory[slots.handle.data[lane]] = _memory[slots.handle.data[lane]], values.handle.data[lane]
+    return _tensor(found, tl.int32)
 
 
 def increment(shared, slots):
@@ -66,6 +82,7 @@ def take_turns(shared, slots, bits):
 
 
 def install(monkeypatch):
-    for stand_in in (base, clear_four, add, load, load_int, store_int, increment, thread_ids, take_turns):
+    for_sums = clear_four, add, keep_largest, load_sum, load
+    for stand_in in (base, *for_sums, load_int, store_int, exchange, increment, thread_ids, take_turns):
         monkeypatch.setattr(smem, stand_in.__name__, stand_in)
     monkeypatch.setattr(device, "INTERPRETER", replace(device.INTERPRETER, smem_bytes=1 << 17))

@@ -30,6 +30,7 @@ TARGETS = {
 }
 SHARED_BYTES = {"sm_80": 163 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
 SAMPLE_SHAPES = (1,), (6, 10), (2048, 1024)  # Triton makes an integer that is 1 a constexpr
+TAKE_ALL_SHARED = "gems_scatter_add_tiles_kernel", "gems_private_sums_kernel"
 WRITES_SHARED = re.compile(r"elementwise_inline_asm .*\b(st|red|atom)(\.volatile)?\.shared")
 
 
@@ -59,6 +60,8 @@ def call_operators(dtype):
     ops.index_put_(table, [index(32)], src, True)
     ops.index_add_(empty(8), 0, index(2**20), empty(2**20), alpha=2)
     ops.index_add_(table, 0, index(32), src, alpha=2)
+    ops.index_add_(empty(2**16, 8), 0, index(2**22), empty(1, 8).expand(2**22, 8))
+    ops.index_copy_(table, 0, index(2**14), empty(2**14, 64))
     ops.index(table, [index(4, 1), index(5)])
     for mask in (torch.empty(64, dtype=torch.bool), torch.empty(64, 64, dtype=torch.bool)):
         ops.index_put_(table, [mask], torch.zeros(()))
@@ -67,6 +70,7 @@ def call_operators(dtype):
     if dtype != torch.bool:
         ops.index_reduce_(table, 0, index(32), src, "mean")
         ops.index_reduce_(table.float(), 0, index(32), src.float(), "mean")  # 16-bit means take other kernels
+        ops.scatter_reduce_(table, 0, index(32, 64).contiguous(), src, "mean")
     if dtype.is_floating_point:
         ops.embedding_dense_backward(empty(1, 64).expand(5000, 64), index(5000), 2**17, 0, True)
         multiply_blocks(dtype)
@@ -79,7 +83,10 @@ def call_operators(dtype):
 
 
 def pool_bags(dtype):
-    table, indices = torch.empty(9, 64, dtype=dtype), torch.empty(999, dtype=torch.int64)
+    table, indices = (
+        torch.empty(9, 45 if dtype == torch.float32 else 64, dtype=dtype),
+        torch.empty(999, dtype=torch.int64),
+    )
     mode, scales = {torch.bfloat16: (2, None), torch.float32: (0, torch.empty(999)), torch.float64: (1, None)}[dtype]
     out, _, sizes, winners = ops._embedding_bag(table, indices, indices[:2], False, mode, False, scales)
     ops._embedding_bag_dense_backward(out, indices, indices, sizes, winners, 9, False, mode, scales)
@@ -92,6 +99,7 @@ def multiply_blocks(dtype):
         pattern, values = torch.empty(2, 41, dtype=torch.int64), torch.empty(41, *block, dtype=dtype)
         sparse = torch.sparse_bsr_tensor(*pattern, values, (40 * block[0], 40 * block[1]), check_invariants=False)
         ops.addmm(values[0, 0, 0], sparse, torch.empty(sparse.shape[1], 1024, dtype=dtype))
+        ops.mm(sparse, torch.empty(sparse.shape[1], 3, dtype=dtype))
         if dtype == torch.float32:
             torch.set_float32_matmul_precision("high")
             ops.mm(sparse, torch.empty(sparse.shape[1], 4096))
@@ -146,9 +154,7 @@ def main(name, dtypes, operators):
             assert_runs_once(compiled[-1])
         if "wgmma" in compiled[-1].asm.get("ptx", "") and step.arguments["BLOCK_M"] + step.arguments["BLOCK_N"] > 128:
             assert "assertfail" not in compiled[-1].asm["ptx"]  # see `bears_asserts`
-        if (
-            step.most_extra_smem and variant.kernel.__name__ == "gems_scatter_add_tiles_kernel"
-        ):  # it may ask for all the rest
+        if step.most_extra_smem and variant.kernel.__name__ in TAKE_ALL_SHARED:
             assert compiled[-1].metadata.shared <= device.TRITONS_OWN_SHARED_BYTES
         return lambda *arguments: None
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import flag_gems
+from flag_gems.kernels.common import tiling
 from flag_gems.runtime import tracing
 from flag_gems.runtime.compat import cuda, launcher
 
@@ -47,7 +48,7 @@ def test_the_samples_compile(target, chosen_operators):
 def test_every_kernel_compiles(target):
     dtypes = () if ALL_SAMPLES or target == "sm_90" else ("bfloat16",)  # which has the most kernels and special cases
     found = compile_for(target, *dtypes)
-    nvidia_only = ["radix_sort.py", "key_scan.py"] if target == "gfx942" else []  # AMD takes torch.sort instead
+    nvidia_only = ["radix_sort.py", "key_scan.py", "private_sums.py"] if target == "gfx942" else []  # they need `smem`
     source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py") if path.name not in nvidia_only)
     kernels = sorted(re.findall(r"(?m)^def (gems_\w+)\(", source))
     if target != "sm_90":  # elsewhere a product always checks its own pattern
@@ -82,7 +83,8 @@ BY_LENGTH = {
 
 
 @pytest.mark.parametrize("name", BY_LENGTH)
-def test_a_new_length_needs_no_new_kernel(name, launches):
+def test_a_new_length_needs_no_new_kernel(name, launches, replan):
+    replan.setattr(tiling, "SMALL", 4096)  # the interpreter has so few SMs that these calls would count as large
     variants = []
     for length in (1, 2, 15, 16, 17, 24, 64, 100):
         with flag_gems.use_gems(strict=True):

@@ -1,11 +1,11 @@
-"""The strategies for repeated indices, each forced on the same inputs, and the rules that choose among them."""
+"""The strategies for repeated indices, each forced on the same inputs, and the sorts."""
 
 import pytest
 import torch
 
 import flag_gems
 from flag_gems.kernels.gather.read import plan_read
-from flag_gems.kernels.scatter import key_scan, segmented_reduce, update
+from flag_gems.kernels.scatter import key_scan, segmented_reduce, update, winners, write
 from flag_gems.kernels.sort import choice, rank_sort
 from flag_gems.kernels.sort.radix_sort import plan_radix_sort
 from flag_gems.kernels.sort.rows import Rows
@@ -27,7 +27,9 @@ LAWS = {
 }
 LAST_KERNELS = {
     "atomic": "gems_write_by_index_kernel",
-    "private": "gems_fold_private_sums_kernel",
+    "private": "gems_private_sums_kernel",
+    "widened": "gems_fold_sums_kernel",
+    "winners": "gems_write_winners_kernel",
     "sorted": "gems_segmented_reduce_kernel",
     "scan": "gems_sum_rows_by_key_kernel",
 }
@@ -51,7 +53,7 @@ def assert_adds_exactly(rows, width, index, dtype, alpha=1):
     gems_assert_equal(table, expected.to(dtype))
 
 
-@pytest.mark.parametrize("strategy", LAST_KERNELS)
+@pytest.mark.parametrize("strategy", ["atomic", "private", "sorted", "scan"])
 @pytest.mark.parametrize("law", LAWS)
 @pytest.mark.parametrize(("width", "dtype"), [(1, torch.float64), (3, torch.float32), (72, torch.bfloat16)])
 @pytest.mark.usefixtures("with_smem")
@@ -61,6 +63,48 @@ def test_every_strategy_gives_the_same_sums(strategy, law, width, dtype, launche
     replan.setattr(update, "scanning_pays", lambda *_: strategy == "scan")
     assert_adds_exactly(9, width, LAWS[law](9, 1101), dtype, alpha=2)
     assert launches.kernels[-1] == LAST_KERNELS[strategy]
+
+
+@pytest.mark.parametrize("privately", [False, True])
+@pytest.mark.parametrize(("width", "dtype"), [(1, torch.int8), (3, torch.int16), (8, torch.bfloat16), (5, torch.half)])
+@pytest.mark.usefixtures("with_smem")
+@pytest.mark.sanitize
+def test_narrow_sums_in_a_wider_twin(privately, width, dtype, launches, replan):
+    replan.setattr(update, "choose_strategy", lambda access, *_: "widened" if access.table.dtype == dtype else "sorted")
+    replan.setattr(update, "private_sums_pay", lambda *_: privately)
+    assert_adds_exactly(9, width, LAWS["skewed"](9, 1101), dtype, alpha=2)
+    adds = LAST_KERNELS["private" if privately else "atomic"]  # a sort would read the values as the twin's dtype
+    assert launches.kernels == ["gems_zero_fill_kernel", adds, LAST_KERNELS["widened"]]
+
+
+@pytest.mark.parametrize("law", LAWS)
+@pytest.mark.parametrize("dim", [0, 1, 2])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int64])
+@pytest.mark.sanitize
+def test_the_winners_are_the_last_writes(law, dim, dtype, launches, replan):
+    replan.setattr(update, "winners_pay", lambda _: True)
+    replan.setattr(winners, "winners_pay", lambda _: True)
+    table, index = data((9, 11, 10), dtype)[:, 1:, :8], LAWS[law](8, 300)
+    src = data([300 if k == dim else size for k, size in enumerate(table.shape)], dtype, limit=100)
+    assert_like_native(torch.Tensor.index_copy_, table, dim, index, src)
+    assert_like_native(torch.Tensor.index_fill_, table, dim, index[:3] - 8, 7)
+    assert launches.kernels.count(LAST_KERNELS["winners"]) == 2
+
+
+@pytest.mark.parametrize("law", LAWS)
+@pytest.mark.parametrize(
+    ("reduce", "width", "dtype"),
+    [("sum", 1, torch.float64), ("sum", 4, torch.float32), ("sum", 3, torch.int8), ("prod", 2, torch.bfloat16)],
+)
+@pytest.mark.usefixtures("with_smem")
+@pytest.mark.sanitize
+def test_merged_duplicates(law, reduce, width, dtype, launches, replan):
+    replan.setattr(update, "choose_strategy", lambda *_: "atomic")
+    replan.setattr(write, "FEW_PICKS", 1)
+    src = 2 * indices(2, (1101, width)).to(dtype) - 1
+    index = LAWS[law](700, 1101)[:, None].expand_as(src)
+    assert_like_native(torch.Tensor.scatter_reduce_, data((700, width), dtype), 0, index, src, reduce)
+    assert launches[0].extra_smem
 
 
 @pytest.mark.parametrize("law", LAWS)
@@ -162,43 +206,6 @@ def test_both_sides_of_the_choice_to_sort(more_rows, count, scans, launches):
     with determinism(True):
         assert_adds_exactly(rows, 2, indices(rows, (count,)), torch.float32)
     assert (launches.kernels == ["gems_sum_rows_by_key_kernel"]) == scans
-
-
-LARGE_ROWS = update.LARGE_BYTES // update.WIDE_ROW_BYTES
-THRESHOLDS = [  # rows, width, count, dtype, and the strategy
-    (10, 1, 10 * update.CROWDED - 1, torch.float16, "atomic"),
-    (10, 1, 10 * update.CROWDED, torch.float16, "private"),
-    (10, 1, 10 * update.CROWDED - 1, torch.int16, "atomic"),
-    (10, 1, 10 * update.CROWDED, torch.int16, "sorted"),
-    (update.FEW_ROWS, 512, update.FEW_ROWS, torch.float32, "atomic"),
-    (update.FEW_ROWS + 1, 512, update.FEW_ROWS + 1, torch.float32, "sorted"),
-    (update.FEW_ROWS - 1, 512, update.FEW_ROWS, torch.float32, "sorted"),
-    (10, 1, update.MANY_TERMS - 1, torch.float32, "atomic"),
-    (10, 1, update.MANY_TERMS, torch.float32, "private"),
-    (10, update.NARROW_ROW_BYTES // 4 - 1, update.MANY_TERMS, torch.float32, "private"),
-    (10, update.NARROW_ROW_BYTES // 4, update.MANY_TERMS, torch.float32, "atomic"),
-    (update.FEW_DESTINATIONS, 1, 2**21, torch.float32, "private"),
-    (update.FEW_DESTINATIONS + 1, 1, 2**21, torch.float32, "atomic"),
-    (10**5, update.WIDE_ROW_BYTES // 4, LARGE_ROWS - 1, torch.float32, "atomic"),
-    (10**5, update.WIDE_ROW_BYTES // 4, LARGE_ROWS, torch.float32, "sorted"),
-    (10**5, update.WIDE_ROW_BYTES // 4 - 1, 2 * LARGE_ROWS, torch.float32, "atomic"),
-]
-
-
-@pytest.mark.parametrize(("rows", "width", "count", "dtype", "strategy"), THRESHOLDS)
-def test_both_sides_of_the_choice_of_strategy(rows, width, count, dtype, strategy, launches):
-    assert update.choose_strategy(access(rows, width, count, dtype), "add", deterministic=False) == strategy
-    if ON_GPU or count < 1000:
-        assert_adds_exactly(rows, width, indices(rows, (count,)), dtype)
-        assert launches.kernels[-1] == LAST_KERNELS[strategy]
-
-
-def test_only_sums_of_few_large_rows_stay_atomic():
-    few = access(update.FEW_ROWS, 512, update.FEW_ROWS, torch.float32)
-    assert [update.choose_strategy(few, reduce, deterministic=False) for reduce in ("add", "min")] == [
-        "atomic",
-        "sorted",
-    ]
 
 
 @pytest.mark.gpu

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import flag_gems
-from flag_gems.kernels.scatter import tile_sums
+from flag_gems.kernels.scatter import private_sums, tile_sums
 
 from ..accuracy_utils import (
     ALL_DTYPES,
@@ -100,6 +100,7 @@ def test_resizing_a_filled_out_warns():
 def test_backward_on_every_path(shape, dim, index_shape, dtype, path, launches, replan, request):
     fused, choose_tile = path != "fill, then add", tile_sums.choose_tile
     replan.setattr(tile_sums, "fusing_pays", lambda *_: fused)
+    replan.setattr(private_sums, "choose_tile", lambda *_: None)
     if path == "smem":
         request.getfixturevalue("with_smem")
     else:

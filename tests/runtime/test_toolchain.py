@@ -53,7 +53,7 @@ def test_a_failed_build_is_not_tried_again_and_strict_raises(attempts):
     x = data((9,))
     with pytest.warns(UserWarning, match="no compiler here.* kernel cache at"), flag_gems.use_gems():
         x.take(indices(9, (3,)))
-    for length in (1, 50, 5000):
+    for length in (1, 50, 1500):
         index = indices(9, (length,))
         gems_assert_equal(flag_gems.take(x, index), x[index])
     assert len(attempts) == 1

@@ -112,6 +112,7 @@ def test_no_export_has_private_api_or_assembly(name, monkeypatch):
         "functools",
         "inspect",
         "logging",
+        "itertools",
         "math",
     }
     public = {"torch", "torch.autograd", "triton", "triton.language", "flag_gems.runtime", "flag_gems.utils"}
@@ -145,7 +146,7 @@ def test_only_what_is_needed_comes_along():
 
     assert kernels("gather") == {"gems_read_by_index"}
     assert kernels("gather_backward") - kernels("index_add_") == {"slab_sums"}
-    assert kernels("scatter_reduce") - kernels("scatter_add") == {"gems_divide_by_count", "gems_zero_fill"}
+    assert kernels("scatter_reduce") - kernels("scatter_add") == {"gems_divide_by_count"}
 
 
 def test_the_pull_request_fills_the_template(tmp_path):

@@ -7,11 +7,17 @@ KNOWN = {
     "where.type != device": False,  # upstream registers for one device
     "card.smem_bytes >= SMEM_BYTES": False,
     "scanning_pays(rows)": False,
+    "private_sums_pay(access)": False,
+    "private_sums_pay(twin)": False,
+    "private_sums_pay(access, mean, reduction.old)": False,
+    "private_sums_pay(access, old='absent')": False,
+    "strategy == 'private'": False,
+    "merges is not None": False,
     "SHARED": False,
     "shared is None": True,
     "PTX": False,
 }
-NEEDLESS_CALLS = ("launch_dependents", "wait_for_primary")
+NEEDLESS_CALLS = ("launch_dependents", "wait_for_primary", "follow_primary")
 DROPPED = b"# dropped\n"  # holds the place of a line
 
 

@@ -5,7 +5,7 @@ import logging
 import torch
 from torch import Tensor
 
-from ..kernels.scatter.write import plan_write
+from ..kernels.scatter.winners import plan_fill_by_index
 from ..runtime.executor import planner
 from ..runtime.fallback import UnsupportedError
 from ..runtime.operand import Operand
@@ -60,5 +60,5 @@ def _index_fill(inp: Operand, dim: int, index: Operand, value: Operand | Number,
         check_indexable("index_fill", target, dim, index, IndexError)
         everywhere = target._replace(shape=shape, strides=(0,) * len(shape))
         access = access_slices(target, dim, index.at_least_1d(), everywhere)
-        plan_write(access._replace(values=bits, wraps=True), None)
+        plan_fill_by_index(access._replace(values=bits, wraps=True))
     return target

@@ -1,10 +1,9 @@
-"""One description of every indexed access, and its division into tiles.
+"""One description of every indexed access.
 
 An access has an iteration space of some axes. At each position it pairs an element of `values`, found by strides
 alone, with an element of `table`, found by strides plus `index * step` for each index tensor.
 
-Kernels take it as three tuples, with axes fastest first and strides in elements:
-    tiles: (size, tile extent, log2 of the faster axes' extents) for each axis
+Kernels take it as two tuples, with axes fastest first and strides in elements:
     strides: (the table's, the values', each index's), each with an entry for each axis
     lookups: (bound, step) for each index; a flat index has the (size, stride) of the table's inner axes after them
 """
@@ -19,10 +18,7 @@ import triton.language as tl
 
 from ...runtime.operand import Operand, Pointer, alignment_of
 from ...runtime.plan import Int64
-from ...runtime.sizes import ceil_div, ceil_pow2, gcd, less, maximum, minimum
-
-# Up to this rank, axes that vanish are replaced by padding, so that a length of 1 needs no kernel of its own.
-STEADY_RANK = 4
+from ...runtime.sizes import gcd, maximum
 
 
 class Axis(NamedTuple):
@@ -30,6 +26,15 @@ class Axis(NamedTuple):
     table: int  # this and the rest are strides, in elements
     values: int
     indices: tuple[int, ...]
+
+    @property
+    def pace(self) -> int:
+        """The stride of the first operand that moves, of the values, the indices and the table."""
+        return self.values or maximum(0, *self.indices) or self.table
+
+    @property
+    def is_column(self) -> bool:
+        return bool(self.table) and not any(self.indices)
 
 
 class Index(NamedTuple):
@@ -62,9 +67,11 @@ class Access(NamedTuple):
 
     def cast(self, dtype: torch.dtype) -> tuple[Pointer, Any]:
         """The table and the values, for a kernel that takes them as `dtype`."""
-        return self.table.pointer.cast(dtype), self.values.cast(dtype) if isinstance(
-            self.values, Pointer
-        ) else self.values
+        values = self.values.cast(dtype) if isinstance(self.values, Pointer) else self.values
+        return self.table.pointer.cast(dtype), values
+
+    def with_scalar(self, bits: Int64) -> "Access":
+        return self._replace(values=bits, axes=tuple([axis._replace(values=0) for axis in self.axes]))
 
     @property
     def positions(self) -> int:
@@ -77,9 +84,19 @@ class Access(NamedTuple):
         return math.prod(sizes)
 
     @property
+    def picks(self) -> int:
+        """How many positions could all have one destination."""
+        return math.prod([axis.size for axis in self.axes if not axis.table])
+
+    @property
+    def width(self) -> int:
+        """How many elements of the table share an index."""
+        return math.prod([axis.size for axis in self.axes if axis.is_column])
+
+    @property
     def row_bytes(self) -> int:
         """How many adjacent bytes of the table share an index."""
-        axes = coalesce([axis for axis in self.axes if axis.table and not any(axis.indices)])
+        axes = coalesce([axis for axis in self.axes if axis.is_column])
         return self.table.dtype.itemsize * (axes[0].size if axes and axes[0].table == 1 else 1)
 
     @property
@@ -115,15 +132,15 @@ def merge_neighbours(axes: Iterable[Axis]) -> list[Axis]:
 
 
 def _slowness(axis: Axis) -> int:
-    """A run of the table under one index goes first. Otherwise the first operand that moves decides."""
-    if axis.table == 1 and not any(axis.indices):
-        return 0
-    return axis.values or maximum(0, *axis.indices) or axis.table
+    """A run of the table under one index goes first."""
+    return 0 if axis.table == 1 and not any(axis.indices) else axis.pace
 
 
 def vectorize(access: Access, axes: list[Axis]) -> int:
     """How many neighbours on the first of `axes` share an index and can move at once. It then counts vectors."""
-    if not (axes and access.vectorizes) or axes[0].table != 1 or axes[0].values != 1 or any(axes[0].indices):
+    if not (axes and access.vectorizes) or axes[0].table != 1 or any(axes[0].indices):
+        return 1
+    if isinstance(access.values, Pointer) and axes[0].values != 1:
         return 1
     starts = [index.step for index in access.indices]
     for axis in axes[1:]:
@@ -147,86 +164,12 @@ def strides_of(axes: Iterable[Axis]) -> tuple[tuple[int, ...], ...]:
     return tuple(zip(*[(axis.table, axis.values, *axis.indices) for axis in axes], strict=True))
 
 
-class Tiling(NamedTuple):
-    programs: int
-    vector: int
-    tiles: tuple[Any, ...]
-    strides: tuple[Any, ...]
-    lookups: tuple[Any, ...]
-
-
-def tile(access: Access, block: int, strip: int = 32, lines: int = 1) -> Tiling:
-    """Divides the access into tiles of `block` lanes, with a power of two of them along each axis.
-
-    Where each column has its own indices, a tile is `strip` columns wide. Where each line has, it spans `lines`.
-    """
-    axes = coalesce(access.axes)
-    vector = vectorize(access, axes)
-    padding = Axis(1, 0, 0, (0,) * len(access.indices))
-    axes += [padding] * (max(1, min(len(access.axes), STEADY_RANK)) - len(axes))
-
-    # Where every column has its own index, finish a narrow strip of columns before the next:
-    # the part of the table that is being hit at random then stays in the cache.
-    in_strips = bool(axes[0].table and any(axes[0].indices))
-    widest = strip if in_strips else block if axes[0].table else block // lines
-    extents = _extents([axis.size for axis in axes], block, widest)
-    tiles, shift = [], 0
-    for axis, extent in zip(axes, extents, strict=True):
-        tiles.append((axis.size, extent, shift))
-        shift += extent.bit_length() - 1
-    order = sorted(range(len(axes)), key=lambda k: axes[k].table != 0) if in_strips else range(len(axes))
-    strides = strides_of([axes[k] for k in order])
-    lookups = tuple([index.lookup() for index in access.indices])
-    programs = math.prod([ceil_div(size, extent) for size, extent, _ in tiles])
-    return Tiling(programs, vector, tuple([tiles[k] for k in order]), strides, lookups)
-
-
-def _extents(sizes: list[int], block: int, widest: int) -> list[int]:
-    extents: list[int] = []
-    left = block
-    for size in sizes:
-        extent = minimum(ceil_pow2(size), left, block if extents else widest)
-        # Narrow a tile that would leave over an eighth of its lanes idle, while its loads stay coalesced.
-        if extent > 32 and size < 8 * extent:
-            for _ in range((block // 64).bit_length()):
-                extent >>= less(32, extent) * less(size >> 3, -size % extent)
-        extents.append(extent)
-        left //= extent
-    for k, size in enumerate(sizes):  # lanes that no later axis could use
-        extra = minimum(left, ceil_pow2(size) // extents[k])
-        extents[k] *= extra
-        left //= extra
-    extents[-1] *= left
-    return extents
-
-
-@triton.jit
-def tile_position(tiles: tl.tuple, BLOCK: tl.constexpr) -> tl.tuple:
-    """Each lane's coordinates in this program's tile of the iteration space, and whether they lie inside it."""
-    lane = tl.arange(0, BLOCK)
-    program = tl.program_id(0)
-    live = lane >= 0
-    position = ()  # type: tl.tuple
-    for axis in tl.static_range(len(tiles)):
-        size, extent, shift = tiles[axis]
-        if axis == len(tiles) - 1:
-            first = program * extent
-        else:
-            count = tl.cdiv(size, extent)
-            first = program % count * extent
-            program = program // count
-        coordinate = first + ((lane >> shift) & (extent - 1))
-        live = live & (coordinate < size)
-        position = position + (coordinate,)  # noqa: RUF005 (Triton has no starred expressions)
-    return position, live
-
-
 @triton.jit
 def unravel(number: tl.tensor, sizes: tl.tuple) -> tl.tuple:
     """The coordinates of a flat position, on axes that are listed fastest first."""
     position = ()  # type: tl.tuple
     for axis in tl.static_range(len(sizes) - 1):
-        position = position + (number % sizes[axis],)  # noqa: RUF005
+        position = position + (number % sizes[axis],)  # noqa: RUF005 (Triton has no starred expressions)
         number = number // sizes[axis]
     return position + (number,)  # noqa: RUF005
 

@@ -27,22 +27,6 @@ def add_atomically(base: tl.tensor, offsets: tl.tensor, addends: tl.tensor, mask
 
 
 @triton.jit
-def merge_with_leaders(offsets: tl.tensor, addends: tl.tensor, mask: tl.tensor) -> tl.tuple:
-    """In each group of 32 lanes, the first takes over the addends of all that share its offset.
-
-    Returns the new addends and mask. The atomics that this saves would have run one after another.
-    """
-    GROUPS: tl.constexpr = offsets.shape[0] // 32
-    leads = tl.arange(0, 32)[None, :] == 0
-    places = tl.reshape(tl.where(mask, offsets, -1), [GROUPS, 32])
-    terms = tl.reshape(widen(addends), [GROUPS, 32])
-    follows = places == tl.max(tl.where(leads, places, -1), axis=1, keep_dims=True)
-    nothing = tl.zeros_like(terms) * -1  # -0.0, so that a lone term keeps its sign
-    terms = tl.where(leads, tl.sum(tl.where(follows, terms, nothing), axis=1, keep_dims=True), terms)
-    return tl.reshape(terms, offsets.shape).to(addends.dtype), mask & tl.reshape(leads | ~follows, offsets.shape)
-
-
-@triton.jit
 def update_extreme(places: tl.tensor, operands: tl.tensor, mask: tl.tensor, REDUCE: tl.constexpr) -> None:
     """The atomic "max" or "min" of 32-bit or 64-bit values. Most terms change nothing, so they are compared first."""
     BITS: tl.constexpr = tl.core.get_int_dtype(operands.dtype.primitive_bitwidth, True)
@@ -72,7 +56,8 @@ def update_by_swapping(
     base: tl.tensor, offsets: tl.tensor, operands: tl.tensor, mask: tl.tensor, REDUCE: tl.constexpr, PTX: tl.constexpr
 ) -> None:
     """Combines base[offsets] with operands, by compare-and-swap on the aligned word that holds each element."""
-    WIDTH: tl.constexpr = operands.dtype.primitive_bitwidth
+    DTYPE: tl.constexpr = base.dtype.element_ty
+    WIDTH: tl.constexpr = DTYPE.primitive_bitwidth
     BITS: tl.constexpr = tl.core.get_int_dtype(WIDTH, False)
     WORD: tl.constexpr = tl.uint64 if WIDTH == 64 else tl.uint32
     # atomic_cas has no mask. A lane with nothing to do swaps a word of the tensor for itself.
@@ -84,9 +69,9 @@ def update_by_swapping(
     waiting = mask
     while tl.max(waiting.to(tl.int32)) > 0:
         old_bits = (seen >> shift).to(BITS)
-        old = widen(old_bits.to(operands.dtype, bitcast=True))
+        old = widen(old_bits.to(DTYPE, bitcast=True))
         new = combine(old, widen(operands), REDUCE)
-        changed_bits = old_bits ^ new.to(operands.dtype).to(BITS, bitcast=True)
+        changed_bits = old_bits ^ new.to(DTYPE).to(BITS, bitcast=True)
         if REDUCE == "max" or REDUCE == "min":  # what cannot beat a stale extreme cannot beat the current one
             waiting &= changed_bits != 0
         wanted = tl.where(waiting, seen ^ (changed_bits.to(WORD) << shift), seen)

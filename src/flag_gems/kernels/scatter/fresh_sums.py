@@ -5,20 +5,25 @@ from ...runtime.tracing import zeroed
 from ..common.access import Access
 from ..common.clear import plan_clear
 from . import tile_sums
-from .update import choose_strategy, plan_update
+from .private_sums import plan_private_sums, private_sums_pay
+from .update import choose_strategy, is_crowded, plan_update
 
 
 def plan_fresh_sums(access: Access, dim: int, deterministic: bool) -> None:
     """The table is new and contiguous, and has an axis for each of the access's. The one index moves along `dim`."""
     out, card = access.table, hardware(access.table.device)
-    if not out.dtype.is_floating_point:
+    strategy = choose_strategy(access, "add", deterministic)
+    if strategy != "sorted" and out.dtype.is_floating_point:
+        sums = tile_sums.Sums(access, dim, out.shape, out.dtype)
+        tile = tile_sums.choose_tile(sums, card)
+        # Without shared memory, the fused kernel rounds 16-bit sums at every step.
+        rounds_often = out.dtype.itemsize == 2 and not tile.shared and is_crowded(access)
+        if not rounds_often and tile_sums.fusing_pays(sums, tile, card):
+            return tile_sums.plan_tile_sums(sums, tile, out.pointer)
+    if strategy != "sorted" and access.destinations == out.numel and private_sums_pay(access, old="absent"):
+        return plan_private_sums(access, old="absent")
+    if out.dtype.itemsize == 1:
         zeroed(out)
-        return plan_update(access, "add", deterministic)
-    sums = tile_sums.Sums(access, dim, out.shape, out.dtype)
-    tile, strategy = tile_sums.choose_tile(sums, card), choose_strategy(access, "add", deterministic)
-    # Without shared memory, the fused kernel rounds 16-bit sums at every step.
-    rounds_often = out.dtype.itemsize == 2 and not tile.shared and strategy == "private"
-    if strategy == "sorted" or rounds_often or not tile_sums.fusing_pays(sums, tile, card):
+    else:
         plan_clear(out)
-        return plan_update(access, "add", deterministic)
-    tile_sums.plan_tile_sums(sums, tile, out.pointer)
+    plan_update(access, "add", deterministic, pdl_dependent=True)

@@ -8,10 +8,9 @@ from ...runtime.operand import Operand
 from ...runtime.plan import Int64
 from ...runtime.scalars import BITS
 from ...runtime.tracing import launch
-from ..common.access import Access, Axis, Index, offset_of, tile, tile_position, vectors
+from ..common.access import Access, Axis, Index, offset_of, vectors
 from ..common.dtypes import from_bits
-
-BLOCK = 512
+from ..common.tiling import tile, tile_position
 
 
 def plan_fill(table: Operand, mask: Operand, bits: Int64) -> None:
@@ -24,7 +23,7 @@ def plan_fill(table: Operand, mask: Operand, bits: Int64) -> None:
         for size, stride, in_mask in sides
     ]
     access = Access(table, mask.pointer, tuple(axes), (Index(mask.pointer, bound=1, step=0),) * by_row)
-    tiling = tile(access, BLOCK)
+    tiling = tile(access)
     launch(
         gems_masked_fill_kernel,
         tiling.programs,
@@ -32,12 +31,10 @@ def plan_fill(table: Operand, mask: Operand, bits: Int64) -> None:
         table=table.pointer.cast(BITS[table.dtype.itemsize]),
         mask=mask.pointer.cast(torch.int8),
         bits=bits,
-        tiles=tiling.tiles,
         table_strides=tiling.strides[0],
         mask_strides=tiling.strides[-1],
         BY_ROW=by_row,
-        BLOCK=BLOCK,
-        VECTOR=tiling.vector,
+        **tiling.arguments,
     )
 
 
@@ -51,13 +48,14 @@ def gems_masked_fill_kernel(
     mask_strides: tl.tuple,
     BY_ROW: tl.constexpr,
     BLOCK: tl.constexpr,
+    THREADS: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
-    """table[p] = the scalar with these bits, where mask[p], for each position p. access.py describes `tiles`.
+    """table[p] = the scalar with these bits, where mask[p], for each position p. tiling.py describes `tiles`.
 
     With BY_ROW, the VECTOR neighbours at a position share one entry of the mask.
     """
-    position, live = tile_position(tiles, BLOCK)
+    position, live = tile_position(tiles, BLOCK, THREADS)
     places = vectors(table + offset_of(position, table_strides), VECTOR)
     value = from_bits(bits, table.dtype.element_ty)
     chosen = (

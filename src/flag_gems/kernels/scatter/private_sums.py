@@ -1,86 +1,291 @@
-"""Adds into few destinations: programs sum into private fp32 copies of them, which are then folded together."""
+"""Adds in shared memory: a program sums its terms into a private copy of their destinations, and then updates those.
+
+The table is seen as [line, bound, column], with any strides. A tile is some lines by the whole bound by a strip of
+columns. Where tiles are too few for the card, several copies of each share its picks.
+
+A mean of 16-bit floats must repeat bit for bit. A first pass finds each destination's largest term, and the second
+rounds the terms to a grid so far below it that every partial sum is exact in fp64. Their order then cannot matter.
+"""
+
+import math
+from typing import Any, NamedTuple, cast
 
 import triton
 import triton.language as tl
 
-from ...runtime.device import hardware
-from ...runtime.operand import contiguous_strides
+from ...runtime.compat import smem
+from ...runtime.device import Hardware, hardware
+from ...runtime.operand import VECTOR_BYTES
 from ...runtime.plan import Int64
-from ...runtime.sizes import ceil_div, maximum, minimum
-from ...runtime.tracing import launch, workspace
-from ..common.access import Access, Axis, coalesce, offset_of, tile, tile_position
+from ...runtime.sizes import ceil_div, floor_pow2, maximum, minimum
+from ...runtime.tracing import launch
+from ..common.access import Access, Axis, coalesce, offset_of, strides_of, vectorize
 from ..common.dtypes import computed_in, from_bits
-from .tile_sums import DEPTH, Sums, choose_tile, plan_tile_sums
+from ..common.pdl import chained, follow_primary
+from ..common.reductions import divide
+from ..common.tiling import SECTOR_BYTES, digits_of, radices
+from .write import has_vector_atomics
 
-FOLD_TILE = 1024
+DEPTH = 2  # terms that a thread loads ahead
+RESIDENT = 2048  # threads of an SM
+FEWEST_THREADS, MOST_THREADS = 256, 1024
+MOST_TERMS = 16  # for a thread; more would save little of the work that its start takes
+WIDEST_STRIP, NARROWEST_STRIP = 32, 4
+SHORT_RUN = 8  # neighbouring terms that one thread may take, so that fewer threads collide
+TERMS_A_SLOT = 2  # that each copy should take in
+LAUNCH_TERMS = 8  # that a thread adds in the time of a second launch
+SPEEDUP = 4  # of adds in shared memory over atomics in the L2 cache
+MANY_REPEATS = 16
+SPARSEST = 8  # destinations for each term, where they must all be visited anyway
 
 
-def fits_private_sums(access: Access) -> bool:
-    """There is one index, which never wraps, and one axis on which it alone moves the destination."""
-    if len(access.indices) != 1 or access.wraps:
+class Tile(NamedTuple):
+    outer: list[Axis]  # the axes of a line's number; this and `inner` come fastest first
+    along: Axis
+    inner: list[Axis]  # and of a column's
+    lines: int
+    lanes: int  # threads that share a line and a column
+    strip: int
+    threads: int
+    copies: int = 1
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The lines and the columns of the whole table."""
+        return math.prod([axis.size for axis in self.outer]), math.prod([axis.size for axis in self.inner])
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        return ceil_div(self.shape[1], self.strip), ceil_div(self.shape[0], self.lines), self.copies
+
+    def terms(self, bound: int) -> int:
+        """How many terms, or else destinations, a thread takes in turn."""
+        return maximum(self.along.size // self.copies, bound) // self.lanes
+
+
+def is_exact(access: Access, mean: bool) -> bool:
+    return mean and access.table.dtype.is_floating_point and access.table.dtype.itemsize == 2
+
+
+def fills_card(terms: int, access: Access, card: Hardware) -> bool:
+    """Whether threads that each take `terms` in turn are done before the whole card's atomics would be."""
+    return terms <= LAUNCH_TERMS + SPEEDUP * access.positions // (card.sms * RESIDENT)
+
+
+def private_sums_pay(access: Access, mean: bool = False, old: str = "kept") -> bool:
+    """The arguments are those of `plan_private_sums`."""
+    if (tile := choose_tile(access, mean, old)) is None:
         return False
-    return sum(not axis.table for axis in coalesce(access.axes)) == 1
+    (index,), picks = access.indices, tile.along.size
+    vector = vectorize(access, coalesce(access.axes)) if has_vector_atomics(access.table.dtype) else 1
+    if access.row_bytes >= SECTOR_BYTES:  # atomics then fill their sectors
+        repeats_enough = vector == 1 and picks >= MANY_REPEATS * index.bound
+    elif mean or old != "kept":
+        repeats_enough = SPARSEST * picks >= index.bound
+    else:
+        is_transposed = index.step > 1 and not tile.inner  # so that the tile goes out no faster than atomics do
+        repeats_enough = picks >= (MANY_REPEATS if is_transposed else vector) * index.bound
+    terms = tile.terms(index.bound) // (2 if mean else 1)  # since a mean would take its atomics twice
+    return repeats_enough and fills_card(terms, access, hardware(access.table.device))
 
 
-def plan_private_sums(access: Access, alpha: Int64 | None) -> None:
-    table, (index,) = access.table, access.indices
-    card, axes = hardware(table.device), coalesce(access.axes)[::-1]
-    dim = next(k for k, axis in enumerate(axes) if not axis.table)
-    shape = tuple([axis.size if axis.table else index.bound for axis in axes])
-    sums = Sums(access._replace(axes=tuple(axes)), dim, shape, computed_in(table.dtype))
+def choose_tile(access: Access, mean: bool, old: str) -> Tile | None:
+    """None if the access has another form, or no tile fits shared memory."""
+    card, dtype, axes = hardware(access.table.device), computed_in(access.table.dtype), coalesce(access.axes)
+    index, picks = access.indices[0], [k for k, axis in enumerate(axes) if not axis.table]
+    if len(access.indices) > 1 or index.inner or len(picks) > 1 or dtype.itemsize < 4:
+        return None
+    place = picks[0] if picks else sum([axis.table < index.step for axis in axes])
+    along = axes.pop(place) if picks else Axis(1, 0, 0, (0,))
+    tile = Tile(axes[place:], along, axes[:place], 1, 1, 1, FEWEST_THREADS)
+    (lines, columns), room = tile.shape, card.smem_bytes - VECTOR_BYTES
+    column_bytes = index.bound * _slot_bytes(access, mean, old)
+    if column_bytes * minimum(columns, NARROWEST_STRIP) > room:
+        return None
 
-    own = choose_tile(sums, card)
-    # Fill the card, while each copy still takes in several times more than it writes out.
-    wanted = ceil_div(card.sms * 2048 // own.threads, own.programs(sums))
-    steps = sums.picks * own.lines * own.strip // (own.threads * DEPTH)
-    copies = maximum(1, minimum(wanted, sums.picks // (8 * index.bound), steps // 4))
-    partial_sums = workspace(copies * sums.numel, sums.dtype, table.device)
-    plan_tile_sums(sums, own, partial_sums, copies)
+    # A strip is as wide as leaves room for a full SM, and enough tiles for the card; but it should fill a sector.
+    wanted = minimum(room // 2 // column_bytes, lines * columns // card.sms, WIDEST_STRIP)
+    strip = floor_pow2(minimum(maximum(wanted, SECTOR_BYTES // access.table.dtype.itemsize), room // column_bytes))
+    if columns < 2 * strip and columns * column_bytes <= room:
+        strip = columns
+    threads, share = FEWEST_THREADS, room // RESIDENT
+    while threads < MOST_THREADS and threads * share < strip * column_bytes:
+        threads *= 2
+    terms = minimum(maximum(access.positions // (card.sms * RESIDENT), DEPTH), MOST_TERMS)
+    to_coalesce = minimum(ceil_div(along.size, SHORT_RUN), 8 // strip)
+    lanes = maximum(ceil_div(maximum(along.size, index.bound), terms), to_coalesce)
+    spare = floor_pow2(minimum(threads // (strip * lanes), threads * share // (strip * column_bytes)))
+    if columns > strip:
+        tile = tile._replace(strip=minimum(strip * spare, columns))
+        tile = tile._replace(lines=minimum(strip * spare // tile.strip, lines))
+    else:
+        tile = tile._replace(lines=minimum(spare, lines), strip=strip)
+    tile = tile._replace(lanes=threads // (tile.lines * tile.strip), threads=threads)
+    if not mean and old == "kept" and dtype == access.table.dtype:  # only a plain sum can be finished with atomics
+        resident = minimum(RESIDENT // threads, room // (tile.lines * tile.strip * column_bytes))
+        most = along.size // maximum(TERMS_A_SLOT * index.bound, 2 * DEPTH * tile.lanes)
+        tile = tile._replace(copies=maximum(minimum(resident * card.sms // math.prod(tile.grid), most), 1))
+    # Where programs are too few for the card, each takes more threads.
+    has_room = 2 * math.prod(tile.grid) * threads <= card.sms * RESIDENT
+    if threads < MOST_THREADS and has_room and tile.terms(index.bound) > LAUNCH_TERMS:
+        tile = tile._replace(lanes=MOST_THREADS // (tile.lines * tile.strip), threads=MOST_THREADS)
+    return tile
 
-    sides = zip(shape, axes, contiguous_strides(shape), strict=True)
-    space = tuple([Axis(size, axis.table or index.step, in_copy, ()) for size, axis, in_copy in sides])
-    at_once = 128 if copies > 32 else 8
-    tiling = tile(Access(table, partial_sums, space, (), vectorizes=False), FOLD_TILE // at_once)
+
+def _slot_bytes(access: Access, mean: bool, old: str) -> int:
+    """A sum, perhaps a count of terms, and for an exact sum the largest term."""
+    sum_bytes = 8 + 4 if is_exact(access, mean) else computed_in(access.table.dtype).itemsize
+    return sum_bytes + 4 * (mean or old == "dropped")
+
+
+def plan_private_sums(access: Access, alpha: Int64 | None = None, mean: bool = False, old: str = "kept") -> None:
+    """A destination's `old` value is "kept" as a term, "dropped" if it gets others, or "absent", as in new memory."""
+    (index,), tile = access.indices, cast(Tile, choose_tile(access, mean, old))
+    slots, slot_bytes = tile.lines * tile.strip * index.bound, _slot_bytes(access, mean, old)
+    smem_bytes = ceil_div(slots * slot_bytes, VECTOR_BYTES) * VECTOR_BYTES
     launch(
-        gems_fold_private_sums_kernel,
-        tiling.programs,
-        max_offset=maximum(table.span, (copies + at_once) * sums.numel),
-        table=table.pointer,
-        partial_sums=partial_sums,
+        gems_private_sums_kernel,
+        math.prod(tile.grid),
+        max_offset=maximum(access.max_offset, tile.along.size + tile.copies + 2 * DEPTH * tile.threads),
+        num_warps=tile.threads // 32,
+        extra_smem=smem_bytes,
+        table=access.table.pointer,
+        values=access.values,
+        index=index.pointer,
         alpha=alpha,
-        tiles=tiling.tiles,
-        strides=tiling.strides,
-        copies=copies,
-        pitch=sums.numel,
-        COPIES=at_once,
-        BLOCK=FOLD_TILE // at_once,
+        grid=radices(tile.grid),
+        tile=radices((tile.strip, tile.lanes, tile.lines)),
+        outer=_side(tile.outer),
+        inner=_side(tile.inner),
+        along=(tile.along.size, ceil_div(tile.along.size, tile.copies), tile.along.values, *tile.along.indices),
+        lookup=index.lookup(),
+        smem_bytes=smem_bytes,
+        headroom=(tile.along.size + 1).bit_length() if is_exact(access, mean) else None,
+        MEAN=mean,
+        OLD=old,
+        WRAP=access.wraps,
+        THREADS=tile.threads,
+        DEPTH=DEPTH,
+        **chained(access.table.device),
     )
 
 
-@triton.jit
-def gems_fold_private_sums_kernel(
-    table: tl.tensor,
-    partial_sums: tl.tensor,
-    alpha: tl.tensor,
-    tiles: tl.tuple,
-    strides: tl.tuple,
-    copies: tl.tensor,
-    pitch: tl.tensor,
-    COPIES: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """table[p] += alpha * the sum over c of partial_sums[c, p], for each position p. access.py describes the tuples.
+def _side(axes: list[Axis]) -> tuple[Any, ...]:
+    axes = axes or [Axis(1, 0, 0, (0,))]
+    return radices([axis.size for axis in axes]), strides_of(axes)
 
-    partial_sums: [copies, pitch]. A program takes BLOCK positions, and adds COPIES copies in each step.
+
+@triton.jit
+def gems_private_sums_kernel(
+    table: tl.tensor,
+    values: tl.tensor,
+    index: tl.tensor,
+    alpha: tl.tensor,
+    grid: tl.tuple,
+    tile: tl.tuple,
+    outer: tl.tuple,
+    inner: tl.tuple,
+    along: tl.tuple,
+    lookup: tl.tuple,
+    smem_bytes: tl.tensor,
+    headroom: tl.tensor,
+    MEAN: tl.constexpr,
+    OLD: tl.constexpr,
+    WRAP: tl.constexpr,
+    THREADS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    USE_PDL: tl.constexpr,
+    OPERATOR: tl.constexpr,
+) -> None:
+    """table[line, b, column] += alpha * the sum of values[line, j, column] over the j with index[line, j, column] == b.
+
+    With MEAN it is then divided by its terms. `plan_private_sums` describes OLD. `grid` has the radices of a program's
+    (strip, lines, copy), and `tile` those of a thread's (column, lane, line). `outer` and `inner` have the radices of a
+    line's and a column's number, and their strides in table, values and index. A copy takes a `share` of `count` j.
+    With `headroom`, the bits that a sum may outgrow its largest term by, sums are exact.
     """
-    position, live = tile_position(tiles, BLOCK)
-    in_table, in_copy = offset_of(position, strides[0]), offset_of(position, strides[1])
-    totals = tl.zeros([COPIES, BLOCK], partial_sums.dtype.element_ty)
-    for first in range(0, copies, COPIES):
-        copy = first + tl.arange(0, COPIES)[:, None]
-        totals += tl.load(partial_sums + copy * pitch + in_copy[None, :], mask=(copy < copies) & live[None, :], other=0)
-    total = tl.sum(totals, axis=0)
-    changed = live & (total != 0)
-    if alpha is not None:
-        total *= from_bits(alpha, total.dtype)
-    tl.store(table + in_table, tl.load(table + in_table, mask=changed).to(total.dtype) + total, mask=changed)
+    SUM: tl.constexpr = tl.float32 if table.dtype.element_ty.primitive_bitwidth == 16 else table.dtype.element_ty
+    SLOT: tl.constexpr = SUM if headroom is None else tl.float64
+    COUNTS: tl.constexpr = MEAN or OLD == "dropped"
+    count, share, values_step, index_step = along
+    bound, table_step = lookup
+    strip, lanes, lines = tile[0][0], tile[1][0], tile[2][0]
+    # A thread keeps one line and one column, so that it finds their offsets once.
+    item = tl.arange(0, THREADS * DEPTH)
+    program, _in_grid = digits_of(tl.program_id(0).to(count.dtype), grid)
+    thread, live = digits_of((item % THREADS).to(count.dtype), tile)
+    column, in_columns = digits_of(program[0] * strip + thread[0], inner[0])
+    line, in_lines = digits_of(program[1] * lines + thread[2], outer[0])
+    live &= in_columns & in_lines
+    table += offset_of(line, outer[1][0]) + offset_of(column, inner[1][0])
+    values += offset_of(line, outer[1][1]) + offset_of(column, inner[1][1])
+    index += offset_of(line, outer[1][2]) + offset_of(column, inner[1][2])
+    lane, first_slot = thread[1] + item // THREADS * lanes, thread[2] * bound * strip + thread[0]
+    first_j, last_j = program[2] * share, tl.minimum(count, (program[2] + 1) * share)
+    shared, slots = smem.base(smem_bytes), lines * bound * strip
+    first_count = slots * (SLOT.primitive_bitwidth // 32)
+    faults = tl.zeros_like(item)
+
+    follow_primary(USE_PDL)
+    for PASS in tl.static_range(1 if headroom is None else 2):
+        j = first_j + lane
+        pending = live & (j < last_j)
+        place = tl.load(index + j * index_step, mask=pending, other=0)
+        addend = tl.load(values + j * values_step, mask=pending, other=0)
+        if PASS == 0:
+            for cleared in range(0, smem_bytes // 4, 4 * THREADS):
+                words = cleared + 4 * tl.arange(0, THREADS)
+                smem.clear_four(shared, words, words < smem_bytes // 4)
+        tl.debug_barrier()
+        for _ in range(first_j, last_j, DEPTH * lanes):
+            j += DEPTH * lanes
+            upcoming = live & (j < last_j)
+            next_place = tl.load(index + j * index_step, mask=upcoming, other=0)
+            next_addend = tl.load(values + j * values_step, mask=upcoming, other=0)
+            if WRAP:
+                place = tl.where(place < 0, place + bound, place).to(place.dtype)
+            valid = (place >= 0) & (place < bound)
+            faults |= (~valid).to(tl.int32)
+            slot, adds = tl.where(pending & valid, first_slot + place.to(bound.dtype) * strip, 0), pending & valid
+            if headroom is None:
+                smem.add(shared, slot, addend.to(SUM), adds)
+            elif PASS == 0:
+                smem.keep_largest(shared, first_count + slots + slot, _exponent(addend.to(SUM)), adds)
+            else:
+                largest = smem.load_sum(shared, first_count + slots + slot, tl.int32)
+                smem.add(shared, slot, _on_grid(addend.to(SUM), largest + headroom), adds)
+            if COUNTS and PASS == 0:
+                smem.add(shared, first_count + slot, tl.full(item.shape, 1, tl.int32), adds)
+            place, addend, pending = next_place, next_addend, upcoming
+    in_bounds = tl.max(faults) == 0  # this is also the reduction that `smem` asks for
+    tl.debug_barrier()
+
+    for first in range(0, bound, DEPTH * lanes):
+        wanted = live & (first + lane < bound)
+        places, own = table + (first + lane) * table_step, tl.where(wanted, first_slot + (first + lane) * strip, 0)
+        total = smem.load_sum(shared, own, SLOT).to(SUM)
+        terms = smem.load_sum(shared, first_count + own, tl.int32) if COUNTS else (total != 0).to(tl.int32)
+        if alpha is not None:
+            total *= from_bits(alpha, SUM)
+        if OLD != "absent":
+            wanted &= terms > 0
+        if OLD == "kept" and not MEAN and table.dtype.element_ty == SUM:
+            tl.atomic_add(places, total, mask=wanted, sem="relaxed")
+        else:
+            if OLD == "kept":
+                total, terms = total + tl.load(places, mask=wanted).to(SUM), terms + 1
+            tl.store(places, divide(tl.where(wanted, total, 1), tl.maximum(terms, 1)) if MEAN else total, mask=wanted)
+    tl.device_assert(in_bounds, OPERATOR + ": index out of bounds")
+
+
+@triton.jit
+def _exponent(terms: tl.tensor) -> tl.tensor:
+    """Of fp32 values, with its bias of 127."""
+    return (terms.to(tl.int32, bitcast=True) >> 23) & 0xFF
+
+
+@triton.jit
+def _on_grid(terms: tl.tensor, top: tl.tensor) -> tl.tensor:
+    """The terms in fp64, rounded so that all sums whose `_exponent` is at most `top` are exact."""
+    shifter = (((top.to(tl.int64) + (1023 - 127 + 2)) << 52) | (1 << 51)).to(tl.float64, bitcast=True)
+    return (terms.to(tl.float64) + shifter) - shifter

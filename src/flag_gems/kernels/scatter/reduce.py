@@ -1,24 +1,24 @@
 """The reductions of scatter_reduce and index_reduce, which may leave out the destination's value or take a mean."""
 
-import math
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from ...runtime.operand import Operand, contiguous_strides
 from ...runtime.plan import Int64
-from ...runtime.tracing import INT32_LIMIT, launch, scalar_bits, workspace
-from ..common.access import Access, Axis, Index, coalesce, offset_of, tile, tile_position, vectors
-from ..common.clear import plan_clear
+from ...runtime.tracing import INT32_LIMIT, launch, scalar_bits
+from ..common.access import Access, Axis, Index, offset_of, vectors
+from ..common.pdl import chained, follow_primary
 from ..common.reductions import divide, starting_value
+from ..common.tiling import tile, tile_position
 from ..sort.rows import Rows
+from .dense_twin import zeroed_twin
+from .private_sums import is_exact, plan_private_sums, private_sums_pay
 from .segmented_reduce import plan_segmented_reduce
 from .update import choose_strategy, plan_update
+from .winners import plan_fill_by_index
 from .write import plan_write
-
-BLOCK = 512
 
 
 class Reduction(NamedTuple):
@@ -26,17 +26,25 @@ class Reduction(NamedTuple):
     mean: bool
     include_self: bool
 
+    @property
+    def old(self) -> str:
+        return "kept" if self.include_self else "dropped"
+
 
 def plan_reduce(reduction: Reduction, access: Access, deterministic: bool) -> None:
     (reduce, mean, include_self), dtype = reduction, access.table.dtype
     if include_self and not mean:
         return plan_update(access, reduce, deterministic)
-    # A 16-bit sum can stall or overflow where its mean would not, so it stays in fp32 until it is divided.
-    deterministic = deterministic or (mean and dtype.itemsize == 2)
-    if choose_strategy(access, reduce, deterministic) == "sorted" and (dtype.is_floating_point or not mean):
+    # A 16-bit sum can stall or overflow where its mean would not, so it stays wide until it is divided.
+    exact = is_exact(access, mean)
+    sorts = choose_strategy(access, reduce, deterministic or exact) == "sorted"
+    sorts = sorts and (dtype.is_floating_point or not mean)
+    if reduce == "add" and (exact or not sorts) and private_sums_pay(access, mean, reduction.old):
+        return plan_private_sums(access, mean=mean, old=reduction.old)
+    if sorts:
         return plan_segmented_reduce(Rows.of(access), reduce, mean=mean, include_self=include_self)
     if not include_self:
-        plan_write(access._replace(values=scalar_bits(starting_value(reduce, dtype), dtype)), None, pdl_primary=True)
+        plan_fill_by_index(access.with_scalar(scalar_bits(starting_value(reduce, dtype), dtype)))
     plan_update(access, reduce, deterministic, pdl_dependent=not include_self)
     if mean:
         _plan_average(access, include_self)
@@ -44,39 +52,27 @@ def plan_reduce(reduction: Reduction, access: Access, deterministic: bool) -> No
 
 def _plan_average(access: Access, include_self: bool) -> None:
     """Counts the terms of each row of the table, and divides its sums. All columns of a row share one count."""
-    table, (index,), axes = access.table, access.indices, coalesce(access.axes)
-    # The counts are dense, with their axes in the table's order. They are read as an index is: one for each row.
-    rows = [(index.bound, index.step, -1)]
-    rows += [(axis.size, axis.table, k) for k, axis in enumerate(axes) if axis.table and any(axis.indices)]
-    rows.sort(key=lambda row: row[1], reverse=True)
-    in_counts = dict(zip([k for _, _, k in rows], contiguous_strides([size for size, _, _ in rows]), strict=True))
-    total = math.prod([size for size, _, _ in rows])
+    table, padding = access.table, Axis(1, 0, 0, (0,))
+    by_row = access._replace(axes=tuple([axis for axis in access.axes if not axis.is_column] or [padding]))
     dtype = torch.int32 if access.positions < INT32_LIMIT else torch.int64
-    counts = Operand((total,), (1,), workspace(total, dtype, table.device))
-    terms = [
-        Axis(axis.size, in_counts.get(k, 0), 0, axis.indices)
-        for k, axis in enumerate(axes)
-        if any(axis.indices) or not axis.table
-    ] or [Axis(1, 0, 0, (0,))]
-    counting = Access(counts, Int64(1), tuple(terms), (index._replace(step=in_counts[-1]),), access.wraps, False)
-    plan_clear(counts)
+    counting, pairs = zeroed_twin(by_row.with_scalar(Int64(1)), dtype)
     plan_write(counting, "add", pdl_dependent=True)
 
-    columns = [Axis(a.size, a.table, a.table, (0,)) for a in access.axes if a.table and not any(a.indices)]
-    space = (*[Axis(size, stride, stride, (in_counts[k],)) for size, stride, k in rows], *columns)
-    tiling = tile(Access(table, None, space, (Index(counts.pointer, bound=1, step=0),)), BLOCK)
+    # The counts are read as an index is: one for each row.
+    counts, columns = counting.table, [axis for axis in access.axes if axis.is_column]
+    space = [Axis(a.size, a.table, 0, (a.values,)) for a in pairs] + [axis._replace(values=0) for axis in columns]
+    tiling = tile(Access(table, None, tuple(space), (Index(counts.pointer, bound=1, step=0),)))
     launch(
         gems_divide_by_count_kernel,
         tiling.programs,
         max_offset=access.max_offset,
         table=table.pointer,
         counts=counts.pointer,
-        tiles=tiling.tiles,
         table_strides=tiling.strides[0],
         count_strides=tiling.strides[-1],
         OWN_TERMS=int(include_self),
-        BLOCK=BLOCK,
-        VECTOR=tiling.vector,
+        **tiling.arguments,
+        **chained(table.device),
     )
 
 
@@ -89,13 +85,16 @@ def gems_divide_by_count_kernel(
     count_strides: tl.tuple,
     OWN_TERMS: tl.constexpr,
     BLOCK: tl.constexpr,
+    THREADS: tl.constexpr,
     VECTOR: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """table[key, c] /= counts[key] + OWN_TERMS, where counts[key] > 0.
 
-    counts: [keys]. The iteration space is [keys, columns], and access.py describes `tiles`.
+    counts: [keys]. The iteration space is [keys, columns], and tiling.py describes `tiles`.
     """
-    position, live = tile_position(tiles, BLOCK)
+    position, live = tile_position(tiles, BLOCK, THREADS)
+    follow_primary(USE_PDL)
     count = tl.load(counts + offset_of(position, count_strides), mask=live, other=0)[:, None]
     places, changes = vectors(table + offset_of(position, table_strides), VECTOR), (count > 0) & (count + OWN_TERMS > 1)
     tl.store(places, divide(tl.load(places, mask=changes), tl.maximum(count + OWN_TERMS, 1)), mask=changes)

@@ -18,7 +18,9 @@ from ...runtime.sizes import ceil_div, ceil_pow2, maximum, minimum
 from ...runtime.tracing import launch, workspace
 from ..common.access import offset_of, strides_of, unravel, vectors
 from ..common.dtypes import computed_in, from_bits, widen
+from ..common.pdl import chained, follow_primary
 from ..common.reductions import combine, divide, identity
+from ..common.tiling import SECTOR_BYTES
 from ..sort.choice import plan_sort
 from ..sort.rows import Rows
 
@@ -27,6 +29,7 @@ UNROLL = 4
 STRIP_BYTES = (512, 256, 128)
 FINAL_STRIP_BYTES = 32  # the workspace is in the cache, and narrow strips finish it in few steps
 MOST_STEPS = 64  # 16 took a tenth longer on large sums
+STEPS_A_LANE = 4  # a narrow thread group uses its cache lines over several steps, so they must be few to stay
 FINAL_STEPS = 16  # up to here, one chunk takes less time than a second launch
 RESIDENT = 3  # programs whose registers fit an SM
 WORKSPACE_BYTES_A_ROW = 24  # with the sort's 16, no more than native's sort takes
@@ -48,7 +51,7 @@ def choose_split(length: int, rows: Rows, card: Hardware, first: bool) -> Split:
         groups, strips = THREADS // lanes, ceil_div(vectors_a_row, lanes)
         steps = ceil_div(length, groups)
         if steps > FINAL_STEPS:
-            to_fill_the_card = minimum(ceil_div(steps * strips, RESIDENT * card.sms), MOST_STEPS)
+            to_fill_the_card = minimum(ceil_div(steps * strips, RESIDENT * card.sms), MOST_STEPS, STEPS_A_LANE * lanes)
             steps = minimum(steps, maximum(to_fill_the_card, ceil_div(fewest_rows, groups)))
         steps = ceil_div(steps, UNROLL) * UNROLL
         chunks = ceil_div(length, groups * steps)
@@ -117,6 +120,8 @@ def plan_segmented_reduce(
             THREADS=THREADS,
             UNROLL=UNROLL,
             VECTOR=rows.vector,
+            EVICTION="" if access.row_bytes < SECTOR_BYTES else "evict_first",  # narrow rows share their sectors
+            **chained(where),
         )
         values, keys, order, gather, length = partials, partial_keys, None, None, left
         sources = ((length,), (width,), contiguous_strides((*reversed(sizes), rows.vector))[-2::-1])
@@ -146,6 +151,8 @@ def gems_segmented_reduce_kernel(
     THREADS: tl.constexpr,
     UNROLL: tl.constexpr,
     VECTOR: tl.constexpr,
+    EVICTION: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """table[key, :] = REDUCE(itself, alpha * the REDUCE of values[order[i], :] over the i with keys[i] == key).
 
@@ -166,6 +173,7 @@ def gems_segmented_reduce_kernel(
     chunk_start = chunk * groups * steps
     start = chunk_start + group * steps
     sorted_keys = (keys, length, no_key)
+    follow_primary(USE_PDL)
     first_key, last_key = _key_at(sorted_keys, start), _key_at(sorted_keys, start + steps - 1)
 
     nothing = identity([THREADS, VECTOR], partials.dtype.element_ty, REDUCE)
@@ -180,7 +188,7 @@ def gems_segmented_reduce_kernel(
             row = place if order is None else tl.load(order + place, mask=place < length, other=0).to(length.dtype)
             next_key = _key_at(sorted_keys, tl.minimum(place + 1, start + steps - 1))
             wanted = in_row & (key != no_key)
-            item = _load_row(values, row, wanted, row_sizes, rows_in_values, via, divisors, weights, VECTOR)
+            item = _load_row(values, row, wanted, row_sizes, rows_in_values, via, divisors, weights, VECTOR, EVICTION)
             held = tl.load(keys + length + place, mask=wanted).to(length.dtype) if MEAN and order is None else 1
             finishes = wanted & (key != next_key) & (key != first_key)
             old = _load_old(table + key * unit, finishes, REDUCE, FRESH, VECTOR)
@@ -247,10 +255,11 @@ def _load_row(
     divisors: tl.tensor,
     weights: tl.tensor,
     VECTOR: tl.constexpr,
+    EVICTION: tl.constexpr,
 ) -> tl.tensor:
     if via is None:
         source = vectors(values + offset_of(unravel(row, sizes), strides), VECTOR)
-        item = tl.load(source, mask=mask[:, None], eviction_policy="evict_first")
+        item = tl.load(source, mask=mask[:, None], eviction_policy=EVICTION)
     else:
         number = tl.load(via + row, mask=mask, other=0).to(row.dtype)
         mask &= (number >= 0) & (number < sizes[0])

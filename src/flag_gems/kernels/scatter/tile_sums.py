@@ -1,6 +1,6 @@
 """Sums by index into a new tensor in one launch: each program zeroes a tile of it and adds what falls there.
 
-The output is [copy, line, bound, column], contiguous. A tile is some lines by a segment of the bound by a strip
+The output is [line, bound, column], contiguous. A tile is some lines by a segment of the bound by a strip
 of columns. Where the card allows, it is summed in fp32 in shared memory and written once.
 """
 
@@ -19,11 +19,14 @@ from ...runtime.sizes import ceil_div, ceil_pow2, maximum, minimum
 from ...runtime.tracing import launch
 from ..common.access import Access, Axis, vectors
 from ..common.atomics import add_atomically
+from ..common.dtypes import widen
+from ..common.tiling import SECTOR_BYTES
+from .private_sums import RESIDENT, fills_card
 
-SECTOR_BYTES = 32
 WIDEST_STRIP = 32
 DEPTH = 2  # indices that a thread loads ahead; 4 and 8 were slower, since they cost registers
 SMALL_BYTES = 1 << 20  # up to here the time is latency, not traffic
+LEAST_FILL = 4  # elements of a tile for each thread
 MOST_SEGMENTS = 4  # each reads the indices again; beyond this, atomics in the L2 cache are cheaper
 
 
@@ -97,7 +100,8 @@ def choose_tile(sums: Sums, card: Hardware) -> Tile:
     lines, strips = 1, ceil_div(columns, strip)
     lanes_a_line = minimum(strip * ceil_pow2(ceil_div(sums.picks, DEPTH)), 32)
     while (
-        2 * lines * maximum(lanes_a_line, strip) <= threads
+        lines < sums.lines
+        and 2 * lines * maximum(lanes_a_line, strip) <= threads
         and 2 * lines * bound * width <= 16 * threads
         and sums.lines * strips >= 4 * lines * card.sms
     ):
@@ -111,15 +115,22 @@ def fusing_pays(sums: Sums, tile: Tile, card: Hardware) -> bool:
     segments = ceil_div(bound, tile.segment)
     if not tile.shared and sums.columns > tile.strip and not sums.is_small:
         return False  # strips fill memory more slowly than one sweep does
+    is_thin = tile.lines * tile.segment * minimum(tile.strip, sums.columns) < LEAST_FILL * tile.threads
+    if is_thin and tile.programs(sums) * tile.threads > RESIDENT * card.sms:
+        return False  # most threads would have nothing to write
     if segments > (MOST_SEGMENTS if tile.shared else 1) and 4 * segments * count > bound:
         return False
+    if sums.access.row_bytes >= SECTOR_BYTES and not sums.is_small:
+        return False  # atomics then fill their sectors
     # An SM alone adds about four times its share of what all can add in the L2 cache,
     # and some 4096 indices in the time that a second launch takes.
-    return count * tile.lines * minimum(tile.strip, sums.columns) <= 4096 + 4 * sums.access.positions // card.sms
+    terms = count * tile.lines * minimum(tile.strip, sums.columns)
+    is_balanced = terms <= 4096 + 4 * sums.access.positions // card.sms
+    return is_balanced and fills_card(terms // tile.threads, sums.access, card)
 
 
-def plan_tile_sums(sums: Sums, tile: Tile, out: Pointer, copies: int = 1) -> None:
-    """`out` must be aligned. With several `copies`, each sums its own share of the indices."""
+def plan_tile_sums(sums: Sums, tile: Tile, out: Pointer) -> None:
+    """`out` must be aligned."""
     access, dim, columns = sums.access, sums.dim, sums.columns
     along, vector, in_strips = access.axes[dim], VECTOR_BYTES // sums.dtype.itemsize, columns > tile.strip
     strip_bits = tile.strip.bit_length() - 1
@@ -128,8 +139,8 @@ def plan_tile_sums(sums: Sums, tile: Tile, out: Pointer, copies: int = 1) -> Non
     smem_bytes = ceil_div(4 * slots, VECTOR_BYTES) * VECTOR_BYTES if tile.shared else 0
     launch(
         gems_scatter_add_tiles_kernel,
-        copies * tile.programs(sums),
-        max_offset=maximum(access.max_offset, copies * sums.numel),
+        tile.programs(sums),
+        max_offset=maximum(access.max_offset, sums.numel),
         num_warps=tile.threads // 32,
         extra_smem=smem_bytes,
         out=out,
@@ -137,12 +148,12 @@ def plan_tile_sums(sums: Sums, tile: Tile, out: Pointer, copies: int = 1) -> Non
         index=access.indices[0].pointer,
         outer=_merge(sums.shape[:dim], access.axes[:dim]),
         inner=_merge(sums.shape[dim + 1 :], access.axes[dim + 1 :]),
-        along=(along.size, ceil_div(along.size, copies), along.values, *along.indices),
+        along=(along.size, along.values, *along.indices),
         shape=(sums.lines, sums.bound, columns),
         tile=(tile.lines, tile.segment, tile.strip),
         bits=(strip_bits, step_bits, strip_bits if in_strips else 30),
         smem_bytes=smem_bytes,
-        span=copies * sums.numel,
+        span=sums.numel,
         THREADS=tile.threads,
         DEPTH=DEPTH,
         VECTOR=1 if in_strips and columns % vector else vector,
@@ -184,38 +195,37 @@ def gems_scatter_add_tiles_kernel(
     SHARED: tl.constexpr,
     OPERATOR: tl.constexpr,
 ) -> None:
-    """out = 0, then out[copy, line, index[line, j, column], column] += values[line, j, column].
+    """out = 0, then out[line, index[line, j, column], column] += values[line, j, column].
 
-    out: [copies, lines, bound, columns], contiguous, of `span` elements. Each copy takes a `share` of the `count` j.
+    out: [lines, bound, columns], contiguous, of `span` elements. There are `count` of j.
     `outer` and `inner` unravel a line's and a column's number: for each axis, fastest first, its extent in out, its
     extent in the index, and the strides of values and index. `tile` is a program's part of (lines, bound, columns).
     With SHARED it is summed in `smem_bytes` of shared memory, and otherwise with atomics in place.
     """
-    count, share, values_step, index_step = along
+    count, values_step, index_step = along
     lines, bound, columns = shape
     tile_lines, segment, strip = tile
     strip_bits, step_bits, run_bits = bits
     program, first_slot = _take_digit(tl.program_id(0), bound, segment)
     program, first_column = _take_digit(program, columns, strip)
-    copy, first_line = _take_digit(program, lines, tile_lines)
+    first_line = program * tile_lines
 
     # A thread keeps one line and one column, so that it finds their offsets once.
     lane = tl.arange(0, THREADS * DEPTH)
     thread = lane % THREADS
     column, line = thread & (strip - 1), thread >> (strip_bits + step_bits)
-    j = copy * share + ((thread >> strip_bits) & ((1 << step_bits) - 1)) + ((lane // THREADS) << step_bits)
-    last_j = tl.minimum(count, (copy + 1) * share)
+    j = tl.cast(0, count.dtype) + ((thread >> strip_bits) & ((1 << step_bits) - 1)) + ((lane // THREADS) << step_bits)
     line_live, line_values, line_index = _unravel(first_line + line, outer)
     column_live, column_values, column_index = _unravel(first_column + column, inner)
     live = line_live & column_live
     values += line_values + column_values
     index += line_index + column_index
-    pending = live & (j < last_j)
+    pending = live & (j < count)
     slot = tl.load(index + j * index_step, mask=pending, other=0, eviction_policy="evict_first")
     addend = tl.load(values + j * values_step, mask=pending, other=0, eviction_policy="evict_first")
 
     width = tl.minimum(strip, columns)
-    start = ((copy * lines + first_line) * bound + first_slot) * columns + first_column
+    start = (first_line * bound + first_slot) * columns + first_column
     size = tl.minimum(tile_lines, lines - first_line) * tl.minimum(segment, bound - first_slot) * width
     region = (start, size, run_bits, columns, tl.where(columns > strip, columns - first_column, size))
     busy = tl.max(live.to(tl.int32)) > 0
@@ -230,9 +240,9 @@ def gems_scatter_add_tiles_kernel(
                 smem.clear_four(shared, slots, slots < skew + size)
         tl.debug_barrier()
         in_bounds = lane >= 0
-        for _ in range(copy * share, last_j, DEPTH << step_bits):
+        for _ in range(0, count, DEPTH << step_bits):
             j += DEPTH << step_bits
-            upcoming = live & (j < last_j)
+            upcoming = live & (j < count)
             next_slot = tl.load(index + j * index_step, mask=upcoming, other=0, eviction_policy="evict_first")
             next_addend = tl.load(values + j * values_step, mask=upcoming, other=0, eviction_policy="evict_first")
             valid = (slot >= 0) & (slot < bound)
@@ -240,7 +250,7 @@ def gems_scatter_add_tiles_kernel(
             place = slot.to(bound.dtype) - first_slot
             mine = pending & valid & (place >= 0) & (place < segment)
             if SHARED:
-                smem.add(shared, skew + (line * segment + place) * width + column, addend, mine)
+                smem.add(shared, skew + (line * segment + place) * width + column, widen(addend), mine)
             else:
                 offsets = start + (line * bound + place) * columns + column
                 add_atomically(out, offsets, addend.to(out.dtype.element_ty), mine, span)

@@ -4,21 +4,22 @@ from typing import cast
 
 import torch
 
+from ...runtime.operand import VECTOR_BYTES
 from ...runtime.plan import Int64
 from ...runtime.scalars import BITS
 from ...runtime.tracing import invoke, new
 from ..common.access import Access
 from ..sort.rows import Rows
+from .dense_twin import plan_fold, zeroed_twin
 from .key_scan import plan_key_scan, scanning_pays
-from .private_sums import fits_private_sums, plan_private_sums
+from .private_sums import plan_private_sums, private_sums_pay
 from .segmented_reduce import plan_segmented_reduce
+from .winners import plan_fill_by_index, plan_winners, winners_pay
 from .write import plan_write
 
 CROWDED = 64  # terms for each destination, on average
-FEW_DESTINATIONS, MANY_TERMS = 1 << 14, 1 << 18  # where fp32 atomics queue for longer than a second launch takes
-NARROW_ROW_BYTES = 32  # from here on, vector atomics beat private sums
 WIDE_ROW_BYTES, LARGE_BYTES = 128, 32 << 20  # from here on, a sort costs less than skewed indices cost atomics
-FEW_ROWS = 1 << 15
+MANY_SWAPS, SWAP_WIDTH = 1 << 22, 16  # terms and columns, from which it costs less than swap loops on any indices
 
 
 def is_crowded(access: Access) -> bool:
@@ -26,30 +27,33 @@ def is_crowded(access: Access) -> bool:
 
 
 def choose_strategy(access: Access, reduce: str | None, deterministic: bool) -> str:
-    """One of "atomic", "private" and "sorted". docs/architecture.md explains the rule."""
-    dtype, terms = access.table.dtype, access.positions
+    """One of "atomic", "winners", "private", "widened" and "sorted". docs/architecture.md explains the rule."""
+    dtype = access.table.dtype
     if reduce is None:
-        return "sorted" if deterministic else "atomic"
+        return "winners" if winners_pay(access) else "sorted" if deterministic else "atomic"
     if dtype == torch.bool:
         return "atomic"
     if deterministic and dtype.is_floating_point and reduce in ("add", "multiply"):  # extremes depend on no order
         return "sorted"
-    crowded, large = is_crowded(access), terms * dtype.itemsize >= LARGE_BYTES
-    if not crowded and not large:
-        return "atomic"
-    row_bytes = access.row_bytes
-    # Few rows into a larger table cannot collide for long, and sums have vector atomics.
-    is_sparse = reduce == "add" and terms * dtype.itemsize <= FEW_ROWS * row_bytes and terms <= access.destinations
-    if large and row_bytes >= WIDE_ROW_BYTES and not is_sparse:
+    if sorting_pays(access, reduce):
         return "sorted"
-    if not crowded:
-        return "atomic"
-    can_be_private = reduce == "add" and dtype.is_floating_point and fits_private_sums(access)
-    # 16-bit atomics round at every step, and swap loops starve.
-    if dtype.itemsize <= 2 or reduce == "multiply":
-        return "private" if can_be_private else "sorted"
-    is_contended = access.destinations <= FEW_DESTINATIONS and terms >= MANY_TERMS and row_bytes < NARROW_ROW_BYTES
-    return "private" if can_be_private and is_contended else "atomic"
+    if reduce == "add" and private_sums_pay(access):
+        return "private"
+    if reduce == "add" and dtype.itemsize <= 2:  # their atomics round at every step, or are swap loops
+        widens = is_crowded(access) if dtype.is_floating_point else access.positions >= access.destinations
+        return "widened" if widens else "atomic"
+    return "atomic"
+
+
+def sorting_pays(access: Access, reduce: str) -> bool:
+    dtype = access.table.dtype
+    if reduce == "multiply":  # which takes swap loops, and crowded ones starve
+        return is_crowded(access) or (access.positions >= MANY_SWAPS and access.width >= SWAP_WIDTH)
+    if access.positions * dtype.itemsize < LARGE_BYTES or access.row_bytes < WIDE_ROW_BYTES:
+        return False
+    # Sums have vector atomics, and few rows into a larger table seldom collide.
+    is_sparse = reduce == "add" and access.positions <= access.destinations
+    return not is_sparse and Rows.of(access).vector * dtype.itemsize == VECTOR_BYTES
 
 
 def plan_update(
@@ -61,10 +65,24 @@ def plan_update(
     strategy = choose_strategy(access, reduce, deterministic)
     if strategy == "sorted":
         plan_in_order(Rows.of(access), reduce, alpha)
+    elif strategy == "winners":
+        plan_winners(Rows.of(access))
     elif strategy == "private":
         plan_private_sums(access, alpha)
+    elif strategy == "widened":
+        plan_widened_sums(access, alpha)
     else:
         plan_write(access, reduce, alpha, pdl_dependent=pdl_dependent)
+
+
+def plan_widened_sums(access: Access, alpha: Int64 | None) -> None:
+    """Sums in a 32-bit twin of the destinations. Only these two kernels take values narrower than their table."""
+    twin, pairs = zeroed_twin(access, torch.float32 if access.table.dtype.is_floating_point else torch.int32)
+    if private_sums_pay(twin):
+        plan_private_sums(twin)
+    else:
+        plan_write(twin, "add", pdl_dependent=True)
+    plan_fold(access.table, twin.table, pairs, alpha)
 
 
 def plan_in_order(rows: Rows, reduce: str | None, alpha: Int64 | None = None, mean: bool = False) -> None:
@@ -77,8 +95,10 @@ def plan_in_order(rows: Rows, reduce: str | None, alpha: Int64 | None = None, me
 def plan_update_with_scalar(access: Access, reduce: str | None, round_once: bool = False) -> None:
     """Equal values give one result in any order, so only rounding is a reason to sort them."""
     table, (bits,) = access.table, cast(Int64, access.values)
+    if reduce is None:
+        return plan_fill_by_index(access)
     round_once = round_once or (table.dtype.itemsize == 2 and is_crowded(access))
-    if not (reduce and round_once and table.dtype.is_floating_point):
+    if not (round_once and table.dtype.is_floating_point):
         return plan_write(access, reduce)
     value = new((), BITS[table.dtype.itemsize], table.device)
     invoke(torch.ops.aten.fill_.Scalar, value, bits)

@@ -1,6 +1,7 @@
 """Writes by index: table[position, index] is set to, or combined with, values[position]."""
 
 import math
+from itertools import takewhile
 
 import torch
 import triton
@@ -9,73 +10,84 @@ import triton.language as tl
 from ...runtime.device import hardware
 from ...runtime.plan import Int64
 from ...runtime.scalars import BITS
-from ...runtime.sizes import floor_pow2, minimum
+from ...runtime.sizes import floor_pow2, less, maximum, minimum
 from ...runtime.tracing import launch
-from ..common.access import Access, assert_in_bounds, look_up, offset_of, tile, tile_position, vectors
-from ..common.atomics import add_atomically, merge_with_leaders, update_by_swapping, update_extreme
+from ..common.access import Access, assert_in_bounds, coalesce, look_up, offset_of, vectors
+from ..common.atomics import add_atomically, update_by_swapping, update_extreme
 from ..common.dtypes import from_bits, widen
+from ..common.duplicates import merge_duplicates
 from ..common.pdl import launch_dependents, wait_for_primary
+from ..common.tiling import STEPS, Tiling, tile, tile_position
 
-BLOCK, WARPS = 512, 4
-STRIP = 128
+STRIP_BYTES = 2048  # at least, or else the atomics of a hot row would queue at too few cache lines
 MOST_LINES = 8
 CACHE_SHARE = 3  # with lines that filled half of the L2 cache, scattered indices took 30% longer
+NARROW = 32  # lanes for each pick, up to which one hot index holds up the whole call
+FEW_PICKS = 4096  # up to here, no queue at one address lasts long
 
 
 def plan_write(
     access: Access,
     reduce: str | None,
     alpha: Int64 | None = None,
-    pdl_primary: bool = False,
     pdl_dependent: bool = False,
 ) -> None:
     """`reduce` is None or one of reductions.py. Updates of one element happen in no fixed order.
 
     `alpha` scales the values, and is in `computed_in(dtype)`.
-    A `pdl_dependent` write reads its indices and values while the clear or `pdl_primary` write before it runs.
+    A `pdl_dependent` write reads its indices and values while the launch before it runs.
     """
     dtype = access.table.dtype
     method = _method(dtype, reduce)
-    if reduce is None or dtype == torch.bool:
-        dtype = BITS[dtype.itemsize]
-    if method not in ("set", "add"):  # the others' atomics are scalar, and faster where a warp's are adjacent
-        access = access._replace(vectorizes=False)
-    elif isinstance(access.values, Int64):  # a scalar is as good as values that are laid out like the table's rows
-        axes = [axis if any(axis.indices) else axis._replace(values=axis.table) for axis in access.axes]
-        access = access._replace(axes=tuple(axes))
-    # Atomics on one line wait for each other if its indices cluster, so work on as many lines as the cache holds.
+    if method != "set" and not (method == "add" and has_vector_atomics(dtype)):
+        access = access._replace(vectorizes=False)  # scalar atomics are faster where a warp's are adjacent
+    # Atomics on one cache line wait for each other if indices cluster, so work on as much of the table as stays cached.
     card = hardware(access.table.device)
-    line_bytes = dtype.itemsize * math.prod([index.bound for index in access.indices])
-    lines = minimum(floor_pow2(card.cache_bytes // CACHE_SHARE // line_bytes), MOST_LINES)
-    tiling, (table, values) = tile(access, BLOCK, STRIP, lines), access.cast(dtype)
-    pdl_dependent = pdl_dependent and card.has_pdl
-    # A few programs that follow another launch spend their time waiting, which more threads do side by side.
-    is_brief = pdl_dependent and tiling.programs <= card.sms
+    cached = card.cache_bytes // CACHE_SHARE // (dtype.itemsize * math.prod([index.bound for index in access.indices]))
+    strip, lines = maximum(floor_pow2(cached), STRIP_BYTES // dtype.itemsize), minimum(floor_pow2(cached), MOST_LINES)
     # For AMD cards, Triton 3.6 compiles an atomic_cas only if each thread has one element.
-    warps = BLOCK // card.warp_size if is_brief or (method == "swap" and not card.has_ptx) else WARPS
+    is_lone = method == "swap" and not card.has_ptx
+    retries = method == "swap" and reduce in ("add", "multiply")  # the more terms in flight, the more often
+    tiling = tile(access, 1 if is_lone or retries else STEPS, strip=strip, lines=lines)
+    moves_bits = reduce is None or dtype == torch.bool
+    table, values = access.cast(BITS[dtype.itemsize]) if moves_bits else (access.table.pointer, access.values)
+    merges = bool(card.smem_bytes) and merging_pays(access, reduce, tiling)
     launch(
         gems_write_by_index_kernel,
         tiling.programs,
         max_offset=access.max_offset,
-        num_warps=warps,
-        launch_pdl=pdl_dependent,
+        extra_smem=4 * tiling.block * merges,
+        launch_pdl=pdl_dependent and card.has_pdl,
         table=table,
         values=values,
         indices=access.index_pointers,
         alpha=alpha,
-        tiles=tiling.tiles,
         strides=tiling.strides,
         lookups=tiling.lookups,
         span=access.table.span if method == "add" and dtype.itemsize == 2 else None,
+        merges=less(FEW_PICKS if method != "swap" else 1, access.picks) if merges else None,
         METHOD=method,
-        REDUCE=reduce or "last",
+        REDUCE="last" if moves_bits else reduce,
         WRAP=access.wraps,
         PTX=card.has_ptx,
-        PDL_PRIMARY=pdl_primary and card.has_pdl,
-        PDL_DEPENDENT=pdl_dependent,
-        BLOCK=BLOCK,
-        VECTOR=tiling.vector,
+        USE_PDL=card.has_pdl,
+        **tiling.arguments | ({"num_warps": tiling.block // card.warp_size} if is_lone else {}),
     )
+
+
+def has_vector_atomics(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize <= 4
+
+
+def merging_pays(access: Access, reduce: str | None, tiling: Tiling) -> bool:
+    """Whether a program should combine its terms for one destination first."""
+    dtype = access.table.dtype
+    if reduce in ("max", "min") and dtype != torch.bool:  # an extreme reads its destination, and seldom writes it
+        return False
+    if isinstance(access.values, Int64) and reduce and dtype.is_floating_point:
+        return False  # equal terms give one result in any order, which merging would spoil
+    between_picks = math.prod([axis.size for axis in takewhile(lambda axis: axis.table, coalesce(access.axes))])
+    return _method(dtype, reduce) == "swap" or between_picks <= NARROW * tiling.vector
 
 
 def _method(dtype: torch.dtype, reduce: str | None) -> str:
@@ -98,49 +110,53 @@ def gems_write_by_index_kernel(
     strides: tl.tuple,
     lookups: tl.tuple,
     span: tl.tensor,
+    merges: tl.tensor,
     METHOD: tl.constexpr,
     REDUCE: tl.constexpr,
     WRAP: tl.constexpr,
     PTX: tl.constexpr,
-    PDL_PRIMARY: tl.constexpr,
-    PDL_DEPENDENT: tl.constexpr,
+    USE_PDL: tl.constexpr,
     BLOCK: tl.constexpr,
+    THREADS: tl.constexpr,
     VECTOR: tl.constexpr,
     OPERATOR: tl.constexpr,
 ) -> None:
-    """table[p, indices[p]] = REDUCE(itself, alpha * values[p]), for each position p. access.py describes the tuples.
+    """table[p, indices[p]] = REDUCE(itself, alpha * values[p]), for each position p.
 
-    `values` may be a scalar's bits, and `alpha` is a scalar's bits or None. METHOD is the instruction that updates.
-    `span` counts the table's elements, for 16-bit adds. A program takes BLOCK positions, each of VECTOR neighbours.
+    access.py and tiling.py describe the tuples. `values` may be a scalar's bits, and `alpha` is such bits or None.
+    METHOD is the instruction that updates. `span` counts the table's elements, for 16-bit adds. A program takes BLOCK
+    positions, each of VECTOR neighbours. If it `merges`, it combines those with one destination first.
     """
-    launch_dependents(PDL_PRIMARY)
-    position, live = tile_position(tiles, BLOCK)
+    DTYPE: tl.constexpr = table.dtype.element_ty
+    launch_dependents(USE_PDL)
+    position, live = tile_position(tiles, BLOCK, THREADS)
     in_table, valid = look_up(indices, position, live, strides, lookups, WRAP)
     if not values.dtype.is_ptr():
-        rows = tl.broadcast_to(from_bits(values, table.dtype.element_ty), [BLOCK, VECTOR])
+        rows = tl.broadcast_to(from_bits(values, DTYPE), [BLOCK, VECTOR])
     else:
         source = vectors(values + offset_of(position, strides[1]), VECTOR)
         rows = tl.load(source, mask=live[:, None], eviction_policy="evict_first")
     if alpha is not None:
-        rows = (widen(rows) * from_bits(alpha, widen(rows).dtype)).to(rows.dtype)
+        rows = (widen(rows) * from_bits(alpha, widen(rows).dtype)).to(DTYPE)
+    wanted = valid
+    if METHOD == "or" or METHOD == "and":
+        wanted &= (tl.reshape(rows, [BLOCK]) != 0) == (METHOD == "or")
+        rows = (rows != 0).to(DTYPE)
+    rows = widen(rows)
+    if merges is not None:  # noqa: SIM102 (the first condition is the compiler's)
+        if merges > 0:
+            rows, wanted = merge_duplicates(in_table, rows, wanted, REDUCE)
 
     places = vectors(table + in_table, VECTOR)
-    wait_for_primary(PDL_DEPENDENT)
-    if METHOD == "set":
-        tl.store(places, rows, mask=valid[:, None])
-    elif METHOD == "or":
-        tl.store(places, 1, mask=valid[:, None] & (rows != 0))
-    elif METHOD == "and":
-        tl.store(places, 0, mask=valid[:, None] & (rows == 0))
+    wait_for_primary(USE_PDL)
+    if REDUCE == "last":
+        tl.store(places, rows, mask=wanted[:, None])
     elif METHOD == "extreme":
-        update_extreme(places, rows, tl.broadcast_to(valid[:, None], rows.shape), REDUCE)
+        update_extreme(places, rows, tl.broadcast_to(wanted[:, None], rows.shape), REDUCE)
     elif VECTOR > 1:
-        tl.atomic_add(places, rows, mask=valid[:, None], sem="relaxed")
+        tl.atomic_add(places, rows.to(DTYPE), mask=wanted[:, None], sem="relaxed")
     elif METHOD == "add":
-        items, wanted = tl.reshape(rows, [BLOCK]), valid
-        if values.dtype.is_ptr():  # equal addends give one result in any order, which merging would spoil
-            items, wanted = merge_with_leaders(in_table, items, valid)
-        add_atomically(table, in_table, items, wanted, span)
+        add_atomically(table, in_table, tl.reshape(rows, [BLOCK]).to(DTYPE), wanted, span)
     else:
-        update_by_swapping(table, in_table, tl.reshape(rows, [BLOCK]), valid, REDUCE, PTX)
+        update_by_swapping(table, in_table, tl.reshape(rows, [BLOCK]), wanted, REDUCE, PTX)
     assert_in_bounds(live, valid, OPERATOR)

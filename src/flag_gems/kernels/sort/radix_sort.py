@@ -13,6 +13,7 @@ from ...runtime.compat import smem
 from ...runtime.plan import Int64
 from ...runtime.sizes import ceil_div, maximum
 from ...runtime.tracing import launch, workspace
+from ..common.pdl import chained, follow_primary
 from .rows import Rows, Sorted, plan_keys
 
 MOST_BITS = 9
@@ -35,7 +36,7 @@ def plan_radix_sort(rows: Rows) -> Sorted:
     plan_keys(rows, found.keys)
     for shift in range(0, passes * bits, bits):
         in_common: dict[str, Any] = {"counts": counts, "keys": found.keys, "shift": Int64(shift), "length": length}
-        in_common |= {"max_offset": length, "num_warps": warps, "BITS": bits, "ITEMS": items}
+        in_common |= {"max_offset": length, "num_warps": warps, "BITS": bits, "ITEMS": items, **chained(where)}
         launch(gems_radix_count_kernel, blocks, extra_smem=4 * digits, **in_common)
         launch(
             gems_radix_scan_kernel,
@@ -47,6 +48,7 @@ def plan_radix_sort(rows: Rows) -> Sorted:
             digits=digits,
             BLOCKS=SCAN_BLOCKS,
             DIGITS=SCAN_DIGITS,
+            **chained(where),
         )
         launch(
             gems_radix_move_kernel,
@@ -64,7 +66,13 @@ def plan_radix_sort(rows: Rows) -> Sorted:
 
 @triton.jit
 def gems_radix_count_kernel(
-    counts: tl.tensor, keys: tl.tensor, shift: tl.tensor, length: tl.tensor, BITS: tl.constexpr, ITEMS: tl.constexpr
+    counts: tl.tensor,
+    keys: tl.tensor,
+    shift: tl.tensor,
+    length: tl.tensor,
+    BITS: tl.constexpr,
+    ITEMS: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """counts[block, d] = how many of the block's keys have (key >> shift) % 2**BITS == d.
 
@@ -73,6 +81,7 @@ def gems_radix_count_kernel(
     DIGITS: tl.constexpr = 1 << BITS
     thread = tl.arange(0, DIGITS)
     place = tl.program_id(0) * DIGITS * ITEMS + tl.arange(0, DIGITS * ITEMS)
+    follow_primary(USE_PDL)
     key = tl.load(keys + place, mask=place < length, other=-1)
     shared = smem.base(tl.cast(4 * DIGITS, tl.int32))
     smem.store_int(shared, thread, tl.zeros_like(thread))
@@ -87,13 +96,19 @@ def gems_radix_count_kernel(
 
 @triton.jit
 def gems_radix_scan_kernel(
-    counts: tl.tensor, blocks: tl.tensor, digits: tl.tensor, BLOCKS: tl.constexpr, DIGITS: tl.constexpr
+    counts: tl.tensor,
+    blocks: tl.tensor,
+    digits: tl.tensor,
+    BLOCKS: tl.constexpr,
+    DIGITS: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """counts[b, d] = the sum of counts[:b, d]: an exclusive scan, in place.
 
     counts: [blocks + 1, digits], whose last row gets the totals. A program takes DIGITS columns.
     """
     digit = tl.program_id(0) * DIGITS + tl.arange(0, DIGITS)[None, :]
+    follow_primary(USE_PDL)
     earlier = tl.zeros([1, DIGITS], tl.int32)
     for first in range(0, blocks + 1, BLOCKS):
         block = first + tl.arange(0, BLOCKS)[:, None]
@@ -114,6 +129,7 @@ def gems_radix_move_kernel(
     smem_bytes: tl.tensor,
     BITS: tl.constexpr,
     ITEMS: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """(out_keys, out_order) = (keys, order), sorted stably by the digit at `shift`. All four are [length].
 
@@ -128,6 +144,7 @@ def gems_radix_move_kernel(
     shared = smem.base(smem_bytes)
     counters = DIGITS + thread // 32 * DIGITS
     first = tl.program_id(0) * BLOCK + thread // 32 * 32 * ITEMS + thread % 32
+    follow_primary(USE_PDL)
     total = tl.load(counts + tl.num_programs(0) * DIGITS + thread)
     in_earlier_blocks = tl.load(counts + tl.program_id(0) * DIGITS + thread)
     held, places = (), ()  # type: tl.tuple, tl.tuple

@@ -7,6 +7,7 @@ from ...runtime.sizes import ceil_div
 from ...runtime.tracing import launch, workspace
 from ..common.access import assert_in_bounds
 from ..common.clear import clear
+from ..common.pdl import chained, follow_primary
 from ..common.search import count_below
 from .rows import Rows, Sorted, keys_of, launch_on_rows
 
@@ -44,6 +45,7 @@ def plan_rank_sort(rows: Rows) -> Sorted:
             BLOCK=BLOCK,
             ROWS=MERGED_ROWS,
             BLOCKS=MERGED_BLOCKS,
+            **chained(where),
         )
     return Sorted(out, out + length)
 
@@ -92,12 +94,19 @@ def gems_rank_sort_kernel(
 
 @triton.jit
 def gems_rank_sort_merge_kernel(
-    out: tl.tensor, blocks: tl.tensor, length: tl.tensor, BLOCK: tl.constexpr, ROWS: tl.constexpr, BLOCKS: tl.constexpr
+    out: tl.tensor,
+    blocks: tl.tensor,
+    length: tl.tensor,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """Merges sorted blocks of BLOCK rows: a row moves by the number of other blocks' rows that go before it.
 
     out, blocks: [2, length], the keys and the row numbers. A program searches BLOCKS blocks at a time for ROWS rows.
     """
+    follow_primary(USE_PDL)
     place = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     key = tl.load(blocks + place, mask=place < length, other=0)
     row = tl.load(blocks + length + place, mask=place < length)

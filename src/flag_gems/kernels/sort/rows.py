@@ -47,8 +47,8 @@ class Rows(NamedTuple):
     @classmethod
     def of(cls, access: Access, skipped: int | None = None, fresh: bool = False) -> "Rows":
         padding = [Axis(1, 0, 0, (0,) * len(access.indices))]
-        axes = merge_neighbours([axis for axis in reversed(access.axes) if not _is_column(axis)]) or padding
-        columns = coalesce(filter(_is_column, access.axes)) or padding
+        axes = merge_neighbours([axis for axis in reversed(access.axes) if not axis.is_column]) or padding
+        columns = coalesce([axis for axis in access.axes if axis.is_column]) or padding
         both = columns + axes
         vector = vectorize(access, both)
         extents = [(axis.size, axis.table) for axis in axes] + [e for index in access.indices for e in index.extents]
@@ -81,10 +81,6 @@ class Rows(NamedTuple):
         strides = strides_of([axis._replace(table=axis.table // self.unit) for axis in self.axes])
         lookups = tuple([index.lookup(self.unit) for index in self.access.indices])
         return sizes, strides, lookups, self.no_key, self.skipped
-
-
-def _is_column(axis: Axis) -> bool:
-    return bool(axis.table) and not any(axis.indices)
 
 
 def launch_on_rows(kernel: Any, programs: int, rows: Rows, /, **arguments: Any) -> None:

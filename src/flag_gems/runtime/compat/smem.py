@@ -40,45 +40,97 @@ def clear_four(shared: tl.tensor, slots: tl.tensor, mask: tl.tensor) -> None:  #
     )
 
 
-@triton.jit
-def add(shared: tl.tensor, slots: tl.tensor, addends: tl.tensor, mask: tl.tensor) -> None:  # pragma: no cover - PTX
-    """shared[slots] += addends, atomically.
-
-    Each add is a compare-and-swap loop, so lanes that collide take turns. When many of a warp's lanes share
-    its first lane's slot, they are summed by shuffles instead.
-    """
-    tl.inline_asm_elementwise(
-        """{
-        .reg .pred on, peer, few;
-        .reg .b32 leader, peers, lane;
-        .reg .f32 addend, total, other;
-        mov.f32 addend, $2;
+def _add_floats(kind: str, shuffle: str) -> tl.constexpr:
+    """Each add is a compare-and-swap loop, so lanes that collide take turns. As long as many of the warp's remaining
+    lanes share the first one's slot, they are summed by shuffles instead."""
+    sum_of_peers = "".join(f"{shuffle.format(1 << level)} add.{kind} total, total, other;" for level in range(5))
+    return tl.constexpr(f"""{{
+        .reg .pred on, open, peer, few;
+        .reg .b32 first, leader, peers, lane, low, high;
+        .reg .{kind} addend, total, other;
+        mov.{kind} addend, $2;
         setp.ge.s32 on, $1, 0;
-        shfl.sync.idx.b32 leader, $1, 0, 31, -1;
-        setp.eq.and.s32 peer, $1, leader, on;
+        mov.pred open, on;
+        mov.u32 first, 0;
+        NEXT:
+        shfl.sync.idx.b32 leader, $1, first, 31, -1;
+        setp.eq.and.s32 peer, $1, leader, open;
         vote.sync.ballot.b32 peers, peer, -1;
         popc.b32 peers, peers;
         setp.lt.u32 few, peers, 4;
         @few bra.uni ADD;
-        selp.f32 total, addend, 0f00000000, peer;
-        shfl.sync.bfly.b32 other, total, 16, 31, -1; add.f32 total, total, other;
-        shfl.sync.bfly.b32 other, total, 8, 31, -1; add.f32 total, total, other;
-        shfl.sync.bfly.b32 other, total, 4, 31, -1; add.f32 total, total, other;
-        shfl.sync.bfly.b32 other, total, 2, 31, -1; add.f32 total, total, other;
-        shfl.sync.bfly.b32 other, total, 1, 31, -1; add.f32 total, total, other;
-        selp.f32 addend, total, addend, peer;
+        selp.{kind} total, addend, 0.0, peer;
+        {sum_of_peers}
+        selp.{kind} addend, total, addend, peer;
+        xor.pred open, open, peer;
         mov.u32 lane, %laneid;
-        setp.ne.and.u32 peer, lane, 0, peer;
+        setp.ne.and.u32 peer, lane, first, peer;
         xor.pred on, on, peer;
+        vote.sync.ballot.b32 first, open, -1;
+        bfind.u32 first, first;
+        bra.uni NEXT;
         ADD:
-        @on red.shared.add.f32 [$1], addend;
-        }""",
-        "=r,r,f",
-        [tl.where(mask, shared + 4 * slots.to(tl.int32), -1), addends.to(tl.float32)],
+        @on red.shared.add.{kind} [$1], addend;
+        }}""")
+
+
+ADD_FP32 = _add_floats("f32", "shfl.sync.bfly.b32 other, total, {0}, 31, -1;")
+ADD_FP64 = _add_floats(
+    "f64",
+    "mov.b64 {{low, high}}, total; shfl.sync.bfly.b32 low, low, {0}, 31, -1;"
+    "shfl.sync.bfly.b32 high, high, {0}, 31, -1; mov.b64 other, {{low, high}};",
+)
+ADD_INT32 = tl.constexpr("{ .reg .pred on; setp.ge.s32 on, $1, 0; @on red.shared.add.u32 [$1], $2; }")
+# Two halves and a carry, since the hardware adds only 32 bits without a loop.
+ADD_INT64 = tl.constexpr("""{
+    .reg .pred on;
+    .reg .b32 low, high, old;
+    setp.ge.s32 on, $1, 0;
+    mov.b64 {low, high}, $2;
+    mov.b32 old, 0;
+    @on atom.shared.add.u32 old, [$1], low;
+    add.cc.u32 old, old, low;
+    addc.u32 high, high, 0;
+    @on red.shared.add.u32 [$1 + 4], high;
+    }""")
+
+
+@triton.jit
+def add(shared: tl.tensor, slots: tl.tensor, addends: tl.tensor, mask: tl.tensor) -> None:  # pragma: no cover - PTX
+    """shared[slots] += addends, atomically. Addends have 32 or 64 bits, and the slots here are as wide."""
+    operands = [tl.where(mask, shared + addends.dtype.primitive_bitwidth // 8 * slots.to(tl.int32), -1), addends]
+    if addends.dtype == tl.float32:
+        tl.inline_asm_elementwise(ADD_FP32, "=r,r,f", operands, tl.int32, False, 1)
+    elif addends.dtype == tl.float64:
+        tl.inline_asm_elementwise(ADD_FP64, "=r,r,d", operands, tl.int32, False, 1)
+    elif addends.dtype == tl.int32:
+        tl.inline_asm_elementwise(ADD_INT32, "=r,r,r", operands, tl.int32, False, 1)
+    else:
+        tl.inline_asm_elementwise(ADD_INT64, "=r,r,l", operands, tl.int32, False, 1)
+
+
+@triton.jit
+def keep_largest(shared: tl.tensor, slots: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:  # pragma: no cover
+    """shared[slots] = max(itself, values), atomically, for int32."""
+    tl.inline_asm_elementwise(
+        "{ .reg .pred on; setp.ge.s32 on, $1, 0; @on red.shared.max.s32 [$1], $2; }",
+        "=r,r,r",
+        [tl.where(mask, shared + 4 * slots.to(tl.int32), -1), values],
         tl.int32,
         is_pure=False,
         pack=1,
     )
+
+
+@triton.jit
+def load_sum(shared: tl.tensor, slots: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:  # pragma: no cover - PTX
+    """What `add` has left in slots of DTYPE."""
+    if DTYPE.primitive_bitwidth == 32:
+        bits = load_int(shared, slots.to(tl.int32))
+    else:
+        addresses = shared + 8 * slots.to(tl.int32)
+        bits = tl.inline_asm_elementwise("ld.volatile.shared.b64 $0, [$1];", "=l,r", [addresses], tl.int64, False, 1)
+    return bits.to(DTYPE, bitcast=True)
 
 
 @triton.jit
@@ -119,6 +171,21 @@ def load_int(shared: tl.tensor, slots: tl.tensor) -> tl.tensor:  # pragma: no co
 @triton.jit
 def store_int(shared: tl.tensor, slots: tl.tensor, values: tl.tensor) -> None:  # pragma: no cover - PTX
     tl.inline_asm_elementwise("st.shared.b32 [$1], $2;", "=r,r,r", [shared + 4 * slots, values], tl.int32, False, 1)
+
+
+@triton.jit
+def exchange(
+    shared: tl.tensor, slots: tl.tensor, values: tl.tensor, mask: tl.tensor
+) -> tl.tensor:  # pragma: no cover - PTX
+    """Stores the values, and returns what each replaced."""
+    return tl.inline_asm_elementwise(
+        "{ .reg .pred on; setp.ge.s32 on, $1, 0; mov.b32 $0, 0; @on atom.shared.exch.b32 $0, [$1], $2; }",
+        "=&r,r,r",
+        [tl.where(mask, shared + 4 * slots, -1), values],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )
 
 
 @triton.jit

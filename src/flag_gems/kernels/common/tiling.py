@@ -1,0 +1,156 @@
+"""Divides an access among threads.
+
+A thread's number, written in a mixed radix, is its position. Each digit counts along one axis, so no lane idles on an
+odd size. In a large access a thread also takes several steps, over which it shares the work of finding its position.
+
+Kernels take `tiles`: the digits' `radices`, and then a (size, weights) for each axis that was split unevenly.
+A position lies inside if its coordinates, so weighted, sum to less than each size. Its first coordinate is the step.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ...runtime.device import hardware
+from ...runtime.sizes import ceil_div, floor_pow2, maximum, minimum
+from .access import Access, Axis, coalesce, offset_of, strides_of, vectorize
+
+THREADS = 256
+STEPS = 4
+SMALL = 1024  # positions for each SM; up to here, the time is one thread's latency
+SECTOR_BYTES = 32
+LONG_LINE = 16  # tiles
+# Up to this rank, axes that vanish are replaced by padding, so that a length of 1 needs no kernel of its own.
+STEADY_RANK = 4
+
+Patch = tuple[tuple[int, int], tuple[int, int]]  # two axes, each with its extent
+
+
+class Tiling(NamedTuple):
+    programs: int
+    steps: int
+    vector: int
+    tiles: tuple[Any, ...]
+    strides: tuple[Any, ...]
+    lookups: tuple[Any, ...]
+
+    @property
+    def block(self) -> int:
+        return self.steps * THREADS
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """What every tiled kernel is launched with."""
+        sizes = {"BLOCK": self.block, "THREADS": THREADS, "VECTOR": self.vector}
+        return {"tiles": self.tiles, "num_warps": THREADS // 32, **sizes}
+
+
+class _Digit(NamedTuple):
+    size: int
+    axis: int
+    weight: int = 1  # its unit, in positions along the axis
+
+
+def tile(access: Access, steps: int = STEPS, reads: bool = False, strip: int = 0, lines: int = 1) -> Tiling:
+    """The table is written, unless the kernel `reads` it.
+
+    Where each column has its own indices, `strip` columns are finished before the next, unless that is 0. Where each
+    line has, `lines` are worked on at once.
+    """
+    axes = coalesce(access.axes)
+    vector = vectorize(access, axes)
+    is_large = math.prod([axis.size for axis in axes]) > SMALL * hardware(access.table.device).sms
+    steps = steps if is_large else 1
+    patch = _choose_patch(access, axes, reads, strip, lines, steps * THREADS) if is_large and vector == 1 else None
+    padding = Axis(1, 0, 0, (0,) * len(access.indices))
+    axes += [padding] * (max(1, min(len(access.axes), STEADY_RANK)) - len(axes))
+
+    extents = dict(patch or ())
+    digits = [_Digit(extent, k) for k, extent in extents.items()]
+    # Columns with indices of their own go last, so that the part of the table that is being hit stays in the cache.
+    outer = sorted(extents, key=lambda k: bool(axes[k].table and any(axes[k].indices)))
+    digits += [_Digit(ceil_div(axes[k].size, extents[k]), k, extents[k]) for k in outer]
+    digits += [_Digit(axis.size, k) for k, axis in enumerate(axes) if k not in extents]
+    step, limits = _Digit(1, 0, 0), []
+    if steps > 1:
+        place, share = _choose_steps([digit.size for digit in digits], steps)
+        size, axis, weight = digits[place]
+        step, digits[place] = _Digit(steps, axis, weight * share), _Digit(share, axis, weight)
+        limits.append((size, (share, *[int(k == place) for k in range(len(digits))])))
+    limits += [(axes[k].size, tuple([d.weight if d.axis == k else 0 for d in (step, *digits)])) for k in extents]
+
+    sizes = [digit.size for digit in digits]
+    in_axes, weights = strides_of([axes[d.axis] for d in (step, *digits)]), [d.weight for d in (step, *digits)]
+    strides = tuple([tuple([a * b for a, b in zip(row, weights, strict=True)]) for row in in_axes])
+    lookups = tuple([index.lookup() for index in access.indices])
+    return Tiling(ceil_div(math.prod(sizes), THREADS), steps, vector, (radices(sizes), *limits), strides, lookups)
+
+
+def _choose_patch(access: Access, axes: list[Axis], reads: bool, strip: int, lines: int, block: int) -> Patch | None:
+    """The two axes that neighbouring threads should cover together, if going along the first alone would not do."""
+
+    def extent(axis: int, wanted: int) -> tuple[int, int]:
+        return axis, axes[axis].size if axes[axis].size < 2 * wanted else wanted
+
+    by_index = minimum(*[index.step for index in access.indices] or [0])
+    in_table = min(range(len(axes)), key=lambda k: axes[k].table or by_index)
+    in_values = min(range(len(axes)), key=lambda k: axes[k].pace)
+    if in_table != in_values:  # writes must fill whole sectors; reads share theirs through the L1 cache
+        written, read = (in_values, in_table) if reads else (in_table, in_values)
+        run = SECTOR_BYTES // access.table.dtype.itemsize
+        return extent(written, run), extent(read, THREADS // run)
+    first, picks = axes[0], [k for k, axis in enumerate(axes) if not axis.table]
+    if picks and first.table and any(first.indices) and 0 < 2 * strip <= first.size:
+        return (0, strip), (picks[0], axes[picks[0]].size)
+    if not first.table and len(axes) > 1 and first.size >= LONG_LINE * block and lines > 1:
+        return (0, block), (1, ceil_div(axes[1].size, ceil_div(axes[1].size, lines)))
+    return None
+
+
+def _choose_steps(sizes: list[int], steps: int) -> tuple[int, int]:
+    """The digit along which a thread steps, and how far. Few steps may be idle, and warps must stay coalesced."""
+    fitting = (k for k, size in enumerate(sizes) if size >= 4 * steps and math.prod(sizes[: k + 1]) >= 64 * steps)
+    if (place := next(fitting, None)) is None:
+        place = max(range(len(sizes)), key=sizes.__getitem__)
+    share = ceil_div(sizes[place], steps)
+    unit = 1 if place else minimum(floor_pow2(share // 8), 32)  # every step then starts as aligned as the first
+    return place, ceil_div(share, unit) * unit
+
+
+def radices(sizes: Sequence[int]) -> tuple[tuple[int, ...], ...]:
+    """Each size, fastest first, and for all but the last the multiplier and the shift that divide 31 bits by it."""
+    found = []
+    for size in sizes[:-1]:
+        shift = minimum(maximum(size - 1, 0).bit_length(), 31)
+        found.append((size, ceil_div(1 << (31 + shift), size) - (1 << 32), shift))  # signed, to fit 32 bits
+    return *found, (sizes[-1],)
+
+
+@triton.jit
+def digits_of(number: tl.tensor, radices: tl.tuple) -> tl.tuple:
+    """A number's digits, fastest first, and whether the last lies within its radix."""
+    digits = ()  # type: tl.tuple
+    for place in tl.static_range(len(radices) - 1):
+        size, multiplier, shift = radices[place]
+        if size.dtype == tl.int64:
+            rest = number // size
+        else:  # a division takes some 25 instructions
+            high = tl.umulhi(number.to(tl.uint32) << 1, multiplier.to(tl.uint32))
+            rest = (high >> shift.to(tl.uint32)).to(tl.int32)
+        digits = digits + (number - rest * size,)  # noqa: RUF005 (Triton has no starred expressions)
+        number = rest
+    return digits + (number,), number < radices[len(radices) - 1][0]  # noqa: RUF005
+
+
+@triton.jit
+def tile_position(tiles: tl.tuple, BLOCK: tl.constexpr, THREADS: tl.constexpr) -> tl.tuple:
+    """The coordinates of this program's BLOCK positions, and whether they lie inside the iteration space."""
+    lane = tl.arange(0, BLOCK)
+    digits, live = digits_of(tl.program_id(0).to(tiles[0][0][0].dtype) * THREADS + lane % THREADS, tiles[0])
+    position = (lane // THREADS,) + digits  # noqa: RUF005
+    for k in tl.static_range(1, len(tiles)):
+        live = live & (offset_of(position, tiles[k][1]) < tiles[k][0])
+    return position, live

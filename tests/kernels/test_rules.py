@@ -1,0 +1,96 @@
+"""Both sides of each threshold in the choice of a strategy. The rules are asked as if on an H100."""
+
+import pytest
+import torch
+
+from flag_gems.kernels.common import tiling
+from flag_gems.kernels.common.access import Access, Axis, Index
+from flag_gems.kernels.scatter import private_sums, tile_sums, update, winners, write
+from flag_gems.runtime.device import Hardware
+
+from .test_engine import operand
+
+H100 = Hardware(132, 50 << 20, 226 << 10, True, 227 << 10, is_hopper=True)
+f16, f32, f64, i8 = torch.float16, torch.float32, torch.float64, torch.int8
+
+
+@pytest.fixture(autouse=True)
+def _on_an_h100(monkeypatch):
+    for module in (private_sums, tiling):
+        monkeypatch.setattr(module, "hardware", lambda _: H100)
+
+
+def slices(bound, picks, columns=1, lines=1, dtype=f32, transposed=False):
+    """Contiguous values [lines, picks, columns] go to a table [lines, bound, columns], through one list of picks."""
+    table, values = operand((lines, bound, columns), dtype), operand((lines, picks, columns), dtype)
+    between_lines, step = (columns, lines * columns) if transposed else (bound * columns, columns)
+    axes = Axis(lines, between_lines, picks * columns, (0,)), Axis(picks, 0, columns, (1,)), Axis(columns, 1, 1, (0,))
+    return Access(table, values.pointer, axes, (Index(operand((picks,), torch.int64).pointer, bound, step),))
+
+
+BIG, LARGE_ROWS = 10**6, update.LARGE_BYTES // update.WIDE_ROW_BYTES
+WIDE, SWAP_ROWS = update.WIDE_ROW_BYTES // 4, update.MANY_SWAPS // update.SWAP_WIDTH
+MANY, OFTEN = winners.LEAST_POSITIONS, private_sums.MANY_REPEATS
+THRESHOLDS = {  # the reduction, a call that stays atomic, its neighbour, and the neighbour's strategy
+    "large": ("add", slices(10**5, LARGE_ROWS - 1, WIDE), slices(10**5, LARGE_ROWS, WIDE), "sorted"),
+    "wide": ("max", slices(10**5, BIG, WIDE - 4), slices(10**5, BIG, WIDE), "sorted"),
+    "aligned": ("add", slices(10**5, BIG, WIDE + 1), slices(10**5, BIG, WIDE + 4), "sorted"),
+    "repeating": ("add", slices(BIG, BIG, WIDE), slices(BIG, BIG + 1, WIDE), "sorted"),
+    "crowded product": ("multiply", slices(9, 9 * update.CROWDED - 1), slices(9, 9 * update.CROWDED), "sorted"),
+    "many products": ("multiply", slices(BIG, SWAP_ROWS - 1, 16), slices(BIG, SWAP_ROWS, 16), "sorted"),
+    "wide products": ("multiply", slices(BIG, BIG, 15), slices(BIG, BIG, 16), "sorted"),
+    "crowded 16 bits": ("add", slices(9, 575, 16, dtype=f16), slices(9, 576, 16, dtype=f16), "widened"),
+    "narrow integers": ("add", slices(99, 98, dtype=i8), slices(99, 99, dtype=i8), "widened"),
+    "a term a slot": ("add", slices(99, 98, lines=9999), slices(99, 99, lines=9999), "private"),
+    "a vector a slot": ("add", slices(99, 395, 4, 9999), slices(99, 396, 4, 9999), "private"),
+    "within a sector": ("add", slices(9, 99, 8, 999), slices(9, 99, 7, 999), "private"),
+    "scalar atomics": ("add", slices(9, 9 * OFTEN - 1, 999, 1, f64), slices(9, 9 * OFTEN, 999, 1, f64), "private"),
+    "transposed": ("add", *[slices(9, 9 * OFTEN - k, 1, 9999, transposed=True) for k in (1, 0)], "private"),
+    "shared memory": ("add", slices(57_853, BIG, lines=200), slices(57_852, BIG, lines=200), "private"),
+    "a full card": ("add", slices(30_000, 30_000, lines=9), slices(30_000, 30_000, lines=99), "private"),
+    "many writes": (None, slices(9, MANY // 4 - 1, 4), slices(9, MANY // 4, 4), "winners"),
+    "wide writes": (None, slices(9, MANY, 3), slices(9, MANY, 4), "winners"),
+    "overwritten": (None, slices(BIG, 4 * BIG - 1, 8), slices(BIG, 4 * BIG, 8), "winners"),
+    "scattered": (None, slices(16_001, 1000, lines=9999), slices(16_000, 1000, lines=9999), "winners"),
+}
+
+
+@pytest.mark.parametrize("name", THRESHOLDS)
+def test_strategies(name):
+    reduce, *sides, strategy = THRESHOLDS[name]
+    assert [update.choose_strategy(side, reduce, deterministic=False) for side in sides] == ["atomic", strategy]
+
+
+@pytest.mark.parametrize("arguments", [{"mean": True}, {"old": "dropped"}, {"old": "absent"}])
+def test_sums_that_visit_every_destination_may_be_sparse(arguments):
+    sides = [slices(bound, 9, lines=9999) for bound in (9 * private_sums.SPARSEST + 1, 9 * private_sums.SPARSEST)]
+    assert [private_sums.private_sums_pay(side, **arguments) for side in sides] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("reduce", "plain", "merged"),
+    [
+        ("add", slices(9, BIG, write.NARROW + 1), slices(9, BIG, write.NARROW - 1)),
+        (None, slices(9, BIG, 4 * write.NARROW + 4), slices(9, BIG, 4 * write.NARROW)),
+    ],
+)
+def test_only_narrow_rows_are_merged(reduce, plain, merged):
+    assert [write.merging_pays(side, reduce, tiling.tile(side)) for side in (plain, merged)] == [False, True]
+    assert not write.merging_pays(merged, "max", tiling.tile(merged))
+
+
+@pytest.mark.parametrize(
+    ("unfused", "fused"),
+    [
+        ((4, 1, 2**20 + 1), (400, 100, 2**20 + 1)),  # tiles with too little to write
+        ((45, 23_000, 1, 104), (45, 230, 1, 104)),  # threads with too much to add
+    ],
+)
+def test_fusing_a_gradient(unfused, fused):
+    def pays(bound, picks, columns, lines=1):
+        access = slices(bound, picks, columns, lines)
+        access = access._replace(axes=tuple(axis._replace(indices=(axis.values,)) for axis in access.axes))
+        sums = tile_sums.Sums(access, 1, access.table.shape, f32)
+        return tile_sums.fusing_pays(sums, tile_sums.choose_tile(sums, H100), H100)
+
+    assert [pays(*unfused), pays(*fused)] == [False, True]

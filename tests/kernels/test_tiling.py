@@ -1,0 +1,56 @@
+"""How an access is divided among threads."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from flag_gems.kernels.common import tiling
+from flag_gems.kernels.gather import read
+from flag_gems.kernels.scatter import update, write
+from flag_gems.runtime.device import hardware
+
+from ..accuracy_utils import assert_like_native, data, indices
+from .test_engine import HERE, access
+
+NUMBERS = st.integers(0, 2**31 - 1) | st.sampled_from([2**31 - 1, 2**30, 2**30 + 1])
+
+
+@given(NUMBERS.filter(bool), NUMBERS)
+def test_multiplying_divides(size, number):
+    (_, multiplier, shift), _ = tiling.radices([size, 1])
+    assert -(2**31) <= multiplier < 2**31
+    for dividend in (number, number // size * size, max(number // size * size - 1, 0)):
+        assert (2 * dividend * (multiplier % 2**32) >> 32) >> shift == dividend // size
+
+
+@pytest.mark.parametrize(("beyond", "steps"), [(0, 1), (1, tiling.STEPS)])
+def test_both_sides_of_the_choice_to_take_steps(beyond, steps):
+    assert tiling.tile(access(9, 1, tiling.SMALL * hardware(HERE).sms + beyond)).steps == steps
+
+
+LAYOUTS = {  # a table, the dim, and an index that expands to the values' shape
+    "odd rows": lambda: (data((50, 45)), 0, indices(50, (37, 1)).expand(37, 45)),
+    "transposed": lambda: (data((50, 21)).t(), 1, indices(50, (1, 77)).expand(21, 77)),
+    "transposed, with its own indices": lambda: (data((50, 21)).t(), 1, indices(50, (21, 77))),
+    "strips": lambda: (data((9, 70)), 0, indices(9, (19, 70))),
+    "long lines": lambda: (data((11, 50)), 1, indices(50, (11, 1100))),
+    "only short axes": lambda: (data((3, 6, 5, 7, 3)), 2, indices(5, (3, 5, 9, 6, 2))),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.sanitize
+def test_large_tilings_reach_each_position_once(layout, replan):
+    for module, name, value in [
+        (tiling, "SMALL", 0),
+        (tiling, "LONG_LINE", 1),
+        (read, "STRIP", 16),
+        (write, "STRIP_BYTES", 64),
+        (write, "CACHE_SHARE", 2**40 if layout == "strips" else 1),
+        (update, "choose_strategy", lambda *_: "atomic"),
+    ]:
+        replan.setattr(module, name, value)
+    table, dim, index = LAYOUTS[layout]()
+    assert_like_native(torch.gather, table, dim, index)
+    assert_like_native(torch.Tensor.scatter_add_, table, dim, index, data(index.shape) + 4)
