@@ -28,6 +28,7 @@ def pytest_addoption(parser):
     add("--iter", default=100, type=int, help="milliseconds of measurement for each timing")
     add("--dtypes", action="append", choices=[*DTYPES, *map(str, DTYPES.values())], help="repeatable")
     add("--shape_file", help="YAML file that maps an operator's name to its `shapes`")
+    add("--seed", default=0, type=int, help="the first seed of the random calls")
     add("--record", default="none", choices=["none", "log", "json"], help="also write the results to --output")
     add("--output", help="by default benchmark_result.log or benchmark_result.json")
 
