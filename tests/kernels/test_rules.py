@@ -62,9 +62,14 @@ def test_strategies(name):
 
 
 @pytest.mark.parametrize("arguments", [{"mean": True}, {"old": "dropped"}, {"old": "absent"}])
-def test_sums_that_visit_every_destination_may_be_sparse(arguments):
-    sides = [slices(bound, 9, lines=9999) for bound in (9 * private_sums.SPARSEST + 1, 9 * private_sums.SPARSEST)]
+def test_sums_that_save_passes_may_be_sparse(arguments):
+    sides = [slices(bound, 9, lines=BIG) for bound in (9 * private_sums.SPARSEST + 1, 9 * private_sums.SPARSEST)]
     assert [private_sums.private_sums_pay(side, **arguments) for side in sides] == [False, True]
+
+
+def test_a_sparse_new_result_is_private_only_beyond_the_cache():
+    sides = [slices(4, 1, lines=H100.cache_bytes // 32 + beyond) for beyond in (0, 1)]
+    assert [private_sums.private_sums_pay(side, old="absent") for side in sides] == [False, True]
 
 
 @pytest.mark.parametrize(

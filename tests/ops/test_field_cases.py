@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 import flag_gems
+from flag_gems.kernels.scatter import private_sums
 
 from ..accuracy_utils import (
     ALL_FLOAT_DTYPES,
@@ -209,7 +210,9 @@ def test_an_index_that_equals_the_padding_in_32_bits_alone_is_an_error():
 
 @pytest.mark.parametrize("include_self", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int32], ids=str)
-def test_a_mean_by_a_channel_first_index_does_work_in_proportion(dtype, include_self, launches):
+def test_a_mean_by_a_channel_first_index_does_work_in_proportion(dtype, include_self, launches, replan):
+    replan.setattr(private_sums, "choose_tile", lambda *_: None)  # a private mean has no workspace to count
+
     def mean(x, index, src):
         return x.scatter_reduce_(2, index.expand_as(src), src, "mean", include_self=include_self)
 

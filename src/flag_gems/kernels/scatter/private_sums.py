@@ -36,7 +36,7 @@ TERMS_A_SLOT = 2  # that each copy should take in
 LAUNCH_TERMS = 8  # that a thread adds in the time of a second launch
 SPEEDUP = 4  # of adds in shared memory over atomics in the L2 cache
 MANY_REPEATS = 16
-SPARSEST = 8  # destinations for each term, where they must all be visited anyway
+SPARSEST = 8  # destinations for each term, where atomics would take more passes over memory
 
 
 class Tile(NamedTuple):
@@ -58,10 +58,6 @@ class Tile(NamedTuple):
     def grid(self) -> tuple[int, int, int]:
         return ceil_div(self.shape[1], self.strip), ceil_div(self.shape[0], self.lines), self.copies
 
-    def terms(self, bound: int) -> int:
-        """How many terms, or else destinations, a thread takes in turn."""
-        return maximum(self.along.size // self.copies, bound) // self.lanes
-
 
 def is_exact(access: Access, mean: bool) -> bool:
     return mean and access.table.dtype.is_floating_point and access.table.dtype.itemsize == 2
@@ -76,17 +72,17 @@ def private_sums_pay(access: Access, mean: bool = False, old: str = "kept") -> b
     """The arguments are those of `plan_private_sums`."""
     if (tile := choose_tile(access, mean, old)) is None:
         return False
-    (index,), picks = access.indices, tile.along.size
+    (index,), picks, card = access.indices, tile.along.size, hardware(access.table.device)
     vector = vectorize(access, coalesce(access.axes)) if has_vector_atomics(access.table.dtype) else 1
     if access.row_bytes >= SECTOR_BYTES:  # atomics then fill their sectors
         repeats_enough = vector == 1 and picks >= MANY_REPEATS * index.bound
-    elif mean or old != "kept":
+    elif mean or old == "dropped" or (old == "absent" and 2 * access.table.span_bytes > card.cache_bytes):
         repeats_enough = SPARSEST * picks >= index.bound
     else:
         is_transposed = index.step > 1 and not tile.inner  # so that the tile goes out no faster than atomics do
         repeats_enough = picks >= (MANY_REPEATS if is_transposed else vector) * index.bound
-    terms = tile.terms(index.bound) // (2 if mean else 1)  # since a mean would take its atomics twice
-    return repeats_enough and fills_card(terms, access, hardware(access.table.device))
+    terms = maximum(picks // tile.copies, index.bound) // tile.lanes
+    return repeats_enough and fills_card(terms // (2 if mean else 1), access, card)  # a mean has two kinds of atomics
 
 
 def choose_tile(access: Access, mean: bool, old: str) -> Tile | None:
@@ -121,15 +117,11 @@ def choose_tile(access: Access, mean: bool, old: str) -> Tile | None:
     else:
         tile = tile._replace(lines=minimum(spare, lines), strip=strip)
     tile = tile._replace(lanes=threads // (tile.lines * tile.strip), threads=threads)
-    if not mean and old == "kept" and dtype == access.table.dtype:  # only a plain sum can be finished with atomics
-        resident = minimum(RESIDENT // threads, room // (tile.lines * tile.strip * column_bytes))
-        most = along.size // maximum(TERMS_A_SLOT * index.bound, 2 * DEPTH * tile.lanes)
-        tile = tile._replace(copies=maximum(minimum(resident * card.sms // math.prod(tile.grid), most), 1))
-    # Where programs are too few for the card, each takes more threads.
-    has_room = 2 * math.prod(tile.grid) * threads <= card.sms * RESIDENT
-    if threads < MOST_THREADS and has_room and tile.terms(index.bound) > LAUNCH_TERMS:
-        tile = tile._replace(lanes=MOST_THREADS // (tile.lines * tile.strip), threads=MOST_THREADS)
-    return tile
+    if mean or old != "kept" or dtype != access.table.dtype:  # only a plain sum can be finished with atomics
+        return tile
+    resident = minimum(RESIDENT // threads, room // (tile.lines * tile.strip * column_bytes))
+    most = along.size // maximum(TERMS_A_SLOT * index.bound, 2 * DEPTH * tile.lanes)
+    return tile._replace(copies=maximum(minimum(resident * card.sms // math.prod(tile.grid), most), 1))
 
 
 def _slot_bytes(access: Access, mean: bool, old: str) -> int:
