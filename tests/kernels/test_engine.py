@@ -107,6 +107,13 @@ def test_merged_duplicates(law, reduce, width, dtype, launches, replan):
     assert launches[0].extra_smem
 
 
+@pytest.mark.parametrize("beyond", [0, 1])
+@pytest.mark.usefixtures("with_smem")
+def test_both_sides_of_the_choice_to_merge(beyond, launches):
+    assert_adds_exactly(9999, 1, LAWS["skewed"](9999, write.FEW_PICKS + beyond), torch.float32)
+    assert launches[0].arguments["merges"] == beyond
+
+
 @pytest.mark.parametrize("law", LAWS)
 @pytest.mark.parametrize("count", [1, 31, 32, 33, 128, 129, 1000])
 @pytest.mark.parametrize("name", ["scatter_", "scatter_add_"])

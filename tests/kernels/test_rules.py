@@ -99,3 +99,12 @@ def test_fusing_a_gradient(unfused, fused):
         return tile_sums.fusing_pays(sums, tile_sums.choose_tile(sums, H100), H100)
 
     assert [pays(*unfused), pays(*fused)] == [False, True]
+
+
+def test_a_large_gradient_of_whole_sectors_is_not_fused():
+    def pays(columns):
+        access = slices(400, 100, columns, lines=1000)
+        sums = tile_sums.Sums(access, 1, access.table.shape, f32)
+        return tile_sums.fusing_pays(sums, tile_sums.choose_tile(sums, H100), H100)
+
+    assert [pays(8), pays(7)] == [False, True]
