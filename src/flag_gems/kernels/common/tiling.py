@@ -31,6 +31,7 @@ Patch = tuple[tuple[int, int], tuple[int, int]]  # two axes, each with its exten
 
 class Tiling(NamedTuple):
     programs: int
+    warps: int
     steps: int
     vector: int
     tiles: tuple[Any, ...]
@@ -45,7 +46,7 @@ class Tiling(NamedTuple):
     def arguments(self) -> dict[str, Any]:
         """What every tiled kernel is launched with."""
         sizes = {"BLOCK": self.block, "THREADS": THREADS, "VECTOR": self.vector}
-        return {"tiles": self.tiles, "num_warps": THREADS // 32, **sizes}
+        return {"tiles": self.tiles, "num_warps": self.warps, **sizes}
 
 
 class _Digit(NamedTuple):
@@ -60,9 +61,9 @@ def tile(access: Access, steps: int = STEPS, reads: bool = False, strip: int = 0
     Where each column has its own indices, `strip` columns are finished before the next, unless that is 0. Where each
     line has, `lines` are worked on at once.
     """
-    axes = coalesce(access.axes)
+    card, axes = hardware(access.table.device), coalesce(access.axes)
     vector = vectorize(access, axes)
-    is_large = math.prod([axis.size for axis in axes]) > SMALL * hardware(access.table.device).sms
+    is_large = math.prod([axis.size for axis in axes]) > SMALL * card.sms
     steps = steps if is_large else 1
     patch = _choose_patch(access, axes, reads, strip, lines, steps * THREADS) if is_large and vector == 1 else None
     padding = Axis(1, 0, 0, (0,) * len(access.indices))
@@ -86,7 +87,8 @@ def tile(access: Access, steps: int = STEPS, reads: bool = False, strip: int = 0
     in_axes, weights = strides_of([axes[d.axis] for d in (step, *digits)]), [d.weight for d in (step, *digits)]
     strides = tuple([tuple([a * b for a, b in zip(row, weights, strict=True)]) for row in in_axes])
     lookups = tuple([index.lookup() for index in access.indices])
-    return Tiling(ceil_div(math.prod(sizes), THREADS), steps, vector, (radices(sizes), *limits), strides, lookups)
+    programs, warps = ceil_div(math.prod(sizes), THREADS), THREADS // card.warp_size
+    return Tiling(programs, warps, steps, vector, (radices(sizes), *limits), strides, lookups)
 
 
 def _choose_patch(access: Access, axes: list[Axis], reads: bool, strip: int, lines: int, block: int) -> Patch | None:

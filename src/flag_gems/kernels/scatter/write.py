@@ -71,7 +71,7 @@ def plan_write(
         WRAP=access.wraps,
         PTX=card.has_ptx,
         USE_PDL=card.has_pdl,
-        **tiling.arguments | ({"num_warps": tiling.block // card.warp_size} if is_lone else {}),
+        **tiling.arguments,
     )
 
 

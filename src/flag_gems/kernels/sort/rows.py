@@ -63,7 +63,7 @@ class Rows(NamedTuple):
     @property
     def width(self) -> int:
         """In elements."""
-        return self.vector * math.prod([axis.size for axis in self.columns])
+        return self.access.width
 
     @property
     def key_dtype(self) -> torch.dtype:
