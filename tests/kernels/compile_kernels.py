@@ -83,10 +83,8 @@ def call_operators(dtype):
 
 
 def pool_bags(dtype):
-    table, indices = (
-        torch.empty(9, 45 if dtype == torch.float32 else 64, dtype=dtype),
-        torch.empty(999, dtype=torch.int64),
-    )
+    width = 45 if dtype == torch.float32 else 64  # an odd one takes other loads
+    table, indices = torch.empty(9, width, dtype=dtype), torch.empty(999, dtype=torch.int64)
     mode, scales = {torch.bfloat16: (2, None), torch.float32: (0, torch.empty(999)), torch.float64: (1, None)}[dtype]
     out, _, sizes, winners = ops._embedding_bag(table, indices, indices[:2], False, mode, False, scales)
     ops._embedding_bag_dense_backward(out, indices, indices, sizes, winners, 9, False, mode, scales)

@@ -61,6 +61,11 @@ def test_strategies(name):
     assert [update.choose_strategy(side, reduce, deterministic=False) for side in sides] == ["atomic", strategy]
 
 
+def test_only_sums_without_repeats_stay_atomic():
+    sparse = slices(BIG, BIG, WIDE)
+    assert [update.choose_strategy(sparse, reduce, False) for reduce in ("add", "min")] == ["atomic", "sorted"]
+
+
 @pytest.mark.parametrize("arguments", [{"mean": True}, {"old": "dropped"}, {"old": "absent"}])
 def test_sums_that_save_passes_may_be_sparse(arguments):
     sides = [slices(bound, 9, lines=BIG) for bound in (9 * private_sums.SPARSEST + 1, 9 * private_sums.SPARSEST)]
