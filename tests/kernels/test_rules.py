@@ -5,7 +5,8 @@ import torch
 
 from flag_gems.kernels.common import tiling
 from flag_gems.kernels.common.access import Access, Axis, Index
-from flag_gems.kernels.scatter import private_sums, tile_sums, update, winners, write
+from flag_gems.kernels.scatter import private_sums, segmented_reduce, tile_sums, update, winners, write
+from flag_gems.kernels.sort.rows import Rows
 from flag_gems.runtime.device import Hardware
 
 from .test_engine import operand
@@ -28,6 +29,15 @@ def slices(bound, picks, columns=1, lines=1, dtype=f32, transposed=False):
     return Access(table, values.pointer, axes, (Index(operand((picks,), torch.int64).pointer, bound, step),))
 
 
+def crossed(lines, picks=6, columns=24):
+    """Each element has its own index. That is contiguous like the table, and the values are fast along the lines."""
+    access = slices(1, picks, columns, lines)
+    strides = (1, picks * columns), (lines * columns, columns), (lines, 1)
+    axes = [axis._replace(values=v, indices=(i,)) for axis, (v, i) in zip(access.axes, strides, strict=True)]
+    return access._replace(axes=tuple(axes))
+
+
+CACHED_LINES, LINE = H100.cache_bytes // (6 * 24 * 8), winners.LINE_BYTES // 4
 BIG, LARGE_ROWS = 10**6, update.LARGE_BYTES // update.WIDE_ROW_BYTES
 WIDE, SWAP_ROWS = update.WIDE_ROW_BYTES // 4, update.MANY_SWAPS // update.SWAP_WIDTH
 MANY, OFTEN = winners.LEAST_POSITIONS, private_sums.MANY_REPEATS
@@ -48,10 +58,14 @@ THRESHOLDS = {  # the reduction, a call that stays atomic, its neighbour, and th
     "transposed": ("add", *[slices(9, 9 * OFTEN - k, 1, 9999, transposed=True) for k in (1, 0)], "private"),
     "shared memory": ("add", slices(57_853, BIG, lines=200), slices(57_852, BIG, lines=200), "private"),
     "a full card": ("add", slices(30_000, 30_000, lines=9), slices(30_000, 30_000, lines=99), "private"),
+    "a lone term": ("add", crossed(BIG, 1, 1), crossed(BIG, 2, 1), "private"),
+    "sectors read twice": ("add", crossed(CACHED_LINES + 1), crossed(CACHED_LINES), "private"),
     "many writes": (None, slices(9, MANY // 4 - 1, 4), slices(9, MANY // 4, 4), "winners"),
     "wide writes": (None, slices(9, MANY, 3), slices(9, MANY, 4), "winners"),
     "overwritten": (None, slices(BIG, 4 * BIG - 1, 8), slices(BIG, 4 * BIG, 8), "winners"),
     "scattered": (None, slices(16_001, 1000, lines=9999), slices(16_000, 1000, lines=9999), "winners"),
+    "long lines": (None, slices(LINE, 4, lines=BIG), slices(LINE + 1, 4, lines=BIG), "winners"),
+    "full short lines": (None, slices(LINE, LINE - 1, lines=BIG), slices(LINE, LINE, lines=BIG), "winners"),
 }
 
 
@@ -59,6 +73,14 @@ THRESHOLDS = {  # the reduction, a call that stays atomic, its neighbour, and th
 def test_strategies(name):
     reduce, *sides, strategy = THRESHOLDS[name]
     assert [update.choose_strategy(side, reduce, deterministic=False) for side in sides] == ["atomic", strategy]
+
+
+def test_sparse_winners_need_keys_without_gaps():
+    def strategy(between_planes, between_columns):
+        axes = Axis(50, between_planes, 32_000, (500,)), Axis(64, between_columns, 500, (0,)), Axis(500, 0, 1, (1,))
+        return update.choose_strategy(slices(1000, 1, lines=50 * 64)._replace(axes=axes), None, deterministic=False)
+
+    assert [strategy(64_000, 1000), strategy(1000, 50_000)] == ["atomic", "winners"]
 
 
 def test_only_sums_without_repeats_stay_atomic():
@@ -93,6 +115,7 @@ def test_only_narrow_rows_are_merged(reduce, plain, merged):
     ("unfused", "fused"),
     [
         ((4, 1, 2**20 + 1), (400, 100, 2**20 + 1)),  # tiles with too little to write
+        ((63, 9, 2**20 + 1), (64, 9, 2**20 + 1)),  # and either side of LEAST_FILL
         ((45, 23_000, 1, 104), (45, 230, 1, 104)),  # threads with too much to add
     ],
 )
@@ -113,3 +136,23 @@ def test_a_large_gradient_of_whole_sectors_is_not_fused():
         return tile_sums.fusing_pays(sums, tile_sums.choose_tile(sums, H100), H100)
 
     assert [pays(8), pays(7)] == [False, True]
+
+
+def split(rows, width, dtype=f32):
+    return segmented_reduce.choose_split(rows, Rows.of(slices(9, rows, width, dtype=dtype)), H100, first=True)
+
+
+def test_one_group_walks_few_rows_only_if_their_columns_fill_the_card():
+    threads = segmented_reduce.THREADS
+    columns = segmented_reduce.WAVES * segmented_reduce.RESIDENT * threads * H100.sms
+    assert [split(18, columns + k, f16).lanes for k in (-1, 1)] == [32, threads]
+    assert [split(segmented_reduce.MOST_STEPS + k, columns + 1, f16).lanes for k in (0, 1)] == [threads, threads // 2]
+
+
+def test_narrow_groups_take_few_steps():
+    most, a_lane = segmented_reduce.MOST_STEPS, segmented_reduce.STEPS_A_LANE
+    assert [split(10**8, 4 * lanes).steps for lanes in (1, 8, 16, 32)] == [a_lane, 8 * a_lane, most, most]
+
+
+def test_strips_narrow_until_their_programs_fill_the_card():
+    assert [split(rows, 128).lanes for rows in (20_000, 10_000, 5000)] == [32, 16, 8]

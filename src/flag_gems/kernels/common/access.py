@@ -18,7 +18,7 @@ import triton.language as tl
 
 from ...runtime.operand import Operand, Pointer, alignment_of
 from ...runtime.plan import Int64
-from ...runtime.sizes import gcd, maximum
+from ...runtime.sizes import gcd, maximum, minimum
 
 
 class Axis(NamedTuple):
@@ -35,6 +35,10 @@ class Axis(NamedTuple):
     @property
     def is_column(self) -> bool:
         return bool(self.table) and not any(self.indices)
+
+    @property
+    def has_own_indices(self) -> bool:
+        return bool(self.table) and any(self.indices)
 
 
 class Index(NamedTuple):
@@ -89,6 +93,11 @@ class Access(NamedTuple):
         return math.prod([axis.size for axis in self.axes if not axis.table])
 
     @property
+    def step(self) -> int:
+        """The least that an index moves in the table."""
+        return minimum(*[index.step for index in self.indices] or [0])
+
+    @property
     def width(self) -> int:
         """How many elements of the table share an index."""
         return math.prod([axis.size for axis in self.axes if axis.is_column])
@@ -114,6 +123,19 @@ def widest_vector(pointers: Sequence[Pointer], *extents: int) -> int:
 def coalesce(axes: Iterable[Axis]) -> list[Axis]:
     """The same positions on as few axes as possible, the fastest-moving one first."""
     return merge_neighbours(sorted(axes, key=_slowness))
+
+
+def walking_order(access: Access) -> list[Axis]:
+    """As `coalesce`. But where the values are the same for every row, only the table has an order worth following."""
+    rows = [axis for axis in access.axes if axis.size > 1 and not axis.is_column]
+    if not rows or any(axis.values for axis in rows):
+        return coalesce(access.axes)
+    between_rows = minimum(*[axis.table or access.step for axis in rows])
+    within: list[Axis] = []
+    rest: list[Axis] = []
+    for axis in access.axes:
+        (within if axis.is_column and axis.table < between_rows else rest).append(axis)
+    return coalesce(within) + coalesce(rest)
 
 
 def merge_neighbours(axes: Iterable[Axis]) -> list[Axis]:

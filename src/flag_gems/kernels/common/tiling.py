@@ -16,7 +16,7 @@ import triton.language as tl
 
 from ...runtime.device import hardware
 from ...runtime.sizes import ceil_div, floor_pow2, maximum, minimum
-from .access import Access, Axis, coalesce, offset_of, strides_of, vectorize
+from .access import Access, Axis, offset_of, strides_of, vectorize, walking_order
 
 THREADS = 256
 STEPS = 4
@@ -61,7 +61,7 @@ def tile(access: Access, steps: int = STEPS, reads: bool = False, strip: int = 0
     Where each column has its own indices, `strip` columns are finished before the next, unless that is 0. Where each
     line has, `lines` are worked on at once.
     """
-    card, axes = hardware(access.table.device), coalesce(access.axes)
+    card, axes = hardware(access.table.device), walking_order(access)
     vector = vectorize(access, axes)
     is_large = math.prod([axis.size for axis in axes]) > SMALL * card.sms
     steps = steps if is_large else 1
@@ -72,7 +72,7 @@ def tile(access: Access, steps: int = STEPS, reads: bool = False, strip: int = 0
     extents = dict(patch or ())
     digits = [_Digit(extent, k) for k, extent in extents.items()]
     # Columns with indices of their own go last, so that the part of the table that is being hit stays in the cache.
-    outer = sorted(extents, key=lambda k: bool(axes[k].table and any(axes[k].indices)))
+    outer = sorted(extents, key=lambda k: axes[k].has_own_indices)
     digits += [_Digit(ceil_div(axes[k].size, extents[k]), k, extents[k]) for k in outer]
     digits += [_Digit(axis.size, k) for k, axis in enumerate(axes) if k not in extents]
     step, limits = _Digit(1, 0, 0), []
@@ -97,15 +97,17 @@ def _choose_patch(access: Access, axes: list[Axis], reads: bool, strip: int, lin
     def extent(axis: int, wanted: int) -> tuple[int, int]:
         return axis, axes[axis].size if axes[axis].size < 2 * wanted else wanted
 
-    by_index = minimum(*[index.step for index in access.indices] or [0])
-    in_table = min(range(len(axes)), key=lambda k: axes[k].table or by_index)
+    in_table = min(range(len(axes)), key=lambda k: axes[k].table or access.step)
     in_values = min(range(len(axes)), key=lambda k: axes[k].pace)
-    if in_table != in_values:  # writes must fill whole sectors; reads share theirs through the L1 cache
+    # Such a read would finish a sector's width of its result at a time, for picks that are neighbours only by chance.
+    is_scattered = reads and axes[in_values].has_own_indices and not axes[in_table].table
+    if in_table != in_values and not is_scattered:
+        # Writes must fill whole sectors; reads share theirs through the L1 cache.
         written, read = (in_values, in_table) if reads else (in_table, in_values)
         run = SECTOR_BYTES // access.table.dtype.itemsize
         return extent(written, run), extent(read, THREADS // run)
     first, picks = axes[0], [k for k, axis in enumerate(axes) if not axis.table]
-    if picks and first.table and any(first.indices) and 0 < 2 * strip <= first.size:
+    if picks and first.has_own_indices and 0 < 2 * strip <= first.size:
         return (0, strip), (picks[0], axes[picks[0]].size)
     if not first.table and len(axes) > 1 and first.size >= LONG_LINE * block and lines > 1:
         return (0, block), (1, ceil_div(axes[1].size, ceil_div(axes[1].size, lines)))

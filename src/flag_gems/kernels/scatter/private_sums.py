@@ -68,11 +68,31 @@ def fills_card(terms: int, access: Access, card: Hardware) -> bool:
     return terms <= LAUNCH_TERMS + SPEEDUP * access.positions // (card.sms * RESIDENT)
 
 
+def rereads_memory(access: Access, tile: Tile, card: Hardware) -> bool:
+    """Whether the values or the index are fast along an axis that a tile leaves out, and too large for the cache."""
+    spanned = [tile.along, *_leading(tile.inner, tile.strip), *_leading(tile.outer, tile.lines)]
+    whole = [tile.along, *tile.inner, *tile.outer]
+    for operand, dtype in (1, access.table.dtype), (2, access.indices[0].pointer.dtype):
+        strides, in_tile = strides_of(whole)[operand], [stride for stride in strides_of(spanned)[operand] if stride]
+        elements = math.prod([axis.size for axis, stride in zip(whole, strides, strict=True) if stride])
+        is_large = elements * dtype.itemsize > card.cache_bytes
+        if is_large and in_tile and minimum(*in_tile) > minimum(*filter(None, strides)):
+            return True
+    return False
+
+
+def _leading(axes: list[Axis], extent: int) -> list[Axis]:
+    """The axes that move within the first `extent` positions."""
+    return [axis for k, axis in enumerate(axes) if math.prod([faster.size for faster in axes[:k]]) < extent]
+
+
 def private_sums_pay(access: Access, mean: bool = False, old: str = "kept") -> bool:
     """The arguments are those of `plan_private_sums`."""
     if (tile := choose_tile(access, mean, old)) is None:
         return False
     (index,), picks, card = access.indices, tile.along.size, hardware(access.table.device)
+    if not is_exact(access, mean) and rereads_memory(access, tile, card):  # an exact mean would be sorted instead
+        return False
     vector = vectorize(access, coalesce(access.axes)) if has_vector_atomics(access.table.dtype) else 1
     if access.row_bytes >= SECTOR_BYTES:  # atomics then fill their sectors
         repeats_enough = vector == 1 and picks >= MANY_REPEATS * index.bound
@@ -81,6 +101,7 @@ def private_sums_pay(access: Access, mean: bool = False, old: str = "kept") -> b
     else:
         is_transposed = index.step > 1 and not tile.inner  # so that the tile goes out no faster than atomics do
         repeats_enough = picks >= (MANY_REPEATS if is_transposed else vector) * index.bound
+        repeats_enough = repeats_enough and (picks > 1 or old == "absent")  # a lone term has nothing to join
     terms = maximum(picks // tile.copies, index.bound) // tile.lanes
     return repeats_enough and fills_card(terms // (2 if mean else 1), access, card)  # a mean has two kinds of atomics
 

@@ -32,6 +32,7 @@ MOST_STEPS = 64  # 16 took a tenth longer on large sums
 STEPS_A_LANE = 4  # a narrow thread group uses its cache lines over several steps, so they must be few to stay
 FINAL_STEPS = 16  # up to here, one chunk takes less time than a second launch
 RESIDENT = 3  # programs whose registers fit an SM
+WAVES = 4  # of programs, from which the last one's idle SMs cost little
 WORKSPACE_BYTES_A_ROW = 24  # with the sort's 16, no more than native's sort takes
 
 
@@ -45,9 +46,13 @@ def choose_split(length: int, rows: Rows, card: Hardware, first: bool) -> Split:
     """Wide strips read memory best, and narrow ones need less workspace to fill the card."""
     dtype, vectors_a_row = rows.access.table.dtype, rows.width // rows.vector
     fewest_rows = ceil_div(2 * rows.width * computed_in(dtype).itemsize, WORKSPACE_BYTES_A_ROW) if first else 0
+    # Where adjacent columns alone fill the card, few rows are better walked by one group than joined across many.
+    is_wide = vectors_a_row >= WAVES * RESIDENT * THREADS * card.sms
+    is_wide = is_wide and rows.access.row_bytes >= SECTOR_BYTES and rows.columns[0].values <= rows.vector
+    most_groups = ceil_pow2(ceil_div(length, MOST_STEPS if is_wide else UNROLL))
     for strip_bytes in STRIP_BYTES if first else (FINAL_STRIP_BYTES,):
         lanes = minimum(strip_bytes // (rows.vector * dtype.itemsize), 32)
-        lanes = minimum(maximum(lanes, THREADS // ceil_pow2(ceil_div(length, UNROLL))), ceil_pow2(vectors_a_row))
+        lanes = minimum(maximum(lanes, THREADS // most_groups), ceil_pow2(vectors_a_row))
         groups, strips = THREADS // lanes, ceil_div(vectors_a_row, lanes)
         steps = ceil_div(length, groups)
         if steps > FINAL_STEPS:

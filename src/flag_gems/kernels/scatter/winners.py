@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ...runtime.operand import Operand
 from ...runtime.scalars import BITS
-from ...runtime.sizes import ceil_div, minimum
+from ...runtime.sizes import ceil_div, maximum, minimum
 from ...runtime.tracing import launch, workspace
 from ..common.access import Access, Axis, Index, assert_in_bounds, offset_of, strides_of, vectors
 from ..common.clear import plan_clear
@@ -19,16 +19,20 @@ BLOCK = 256
 LEAST_POSITIONS = 1 << 20  # below, two more launches cost more than they save
 LEAST_WIDTH = 4
 LEAST_REPEATS = 4
+LINE_BYTES = 128
 SPARSEST = 16  # destinations for each row, up to which writing them in order beats scattered writes within sectors
 
 
 def winners_pay(access: Access) -> bool:
     if access.positions < LEAST_POSITIONS or access.width < LEAST_WIDTH:
         return False
-    rows, step = Rows.of(access), minimum(*[index.step for index in access.indices])
-    if LEAST_WIDTH * step <= minimum(SECTOR_BYTES // access.table.dtype.itemsize, access.width):
-        return SPARSEST * rows.length >= rows.no_key
-    return rows.length >= LEAST_REPEATS * rows.no_key
+    rows, itemsize = Rows.of(access), access.table.dtype.itemsize
+    if LEAST_WIDTH * access.step > minimum(SECTOR_BYTES // itemsize, access.width):
+        return rows.length >= LEAST_REPEATS * rows.no_key
+    # Visiting every key is worth it only if most are destinations, and plain writes would leave their cache line.
+    has_gaps = rows.no_key * rows.width > 2 * access.destinations
+    scatters = maximum(*[index.bound * index.step for index in access.indices]) * itemsize > LINE_BYTES
+    return (SPARSEST if scatters and not has_gaps else 1) * rows.length >= rows.no_key
 
 
 def plan_fill_by_index(access: Access) -> None:

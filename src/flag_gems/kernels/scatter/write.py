@@ -12,7 +12,7 @@ from ...runtime.plan import Int64
 from ...runtime.scalars import BITS
 from ...runtime.sizes import floor_pow2, less, maximum, minimum
 from ...runtime.tracing import launch
-from ..common.access import Access, assert_in_bounds, coalesce, look_up, offset_of, vectors
+from ..common.access import Access, assert_in_bounds, look_up, offset_of, vectors, walking_order
 from ..common.atomics import add_atomically, update_by_swapping, update_extreme
 from ..common.dtypes import from_bits, widen
 from ..common.duplicates import merge_duplicates
@@ -86,7 +86,7 @@ def merging_pays(access: Access, reduce: str | None, tiling: Tiling) -> bool:
         return False
     if isinstance(access.values, Int64) and reduce and dtype.is_floating_point:
         return False  # equal terms give one result in any order, which merging would spoil
-    between_picks = math.prod([axis.size for axis in takewhile(lambda axis: axis.table, coalesce(access.axes))])
+    between_picks = math.prod([axis.size for axis in takewhile(lambda axis: axis.table, walking_order(access))])
     return _method(dtype, reduce) == "swap" or between_picks <= NARROW * tiling.vector
 
 
