@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from . import ops, runtime, testing, utils
+from . import fused, ops, runtime, testing, utils
 from . import registry as _registry
 from .comparison.timing import compare
 from .dispatch.aliases import index_select_backward, take_out
@@ -40,6 +40,7 @@ __all__ = [
     "device",
     "disable",
     "enable",
+    "fused",
     "index_select_backward",
     "only_enable",
     "ops",

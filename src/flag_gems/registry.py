@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from .ops._common import edges
 from .ops._common.factors import new_product
 from .ops.bsr import addmm, addmm_, baddbmm, baddbmm_, bmm, linear, matmul, mm
 from .ops.embedding import embedding, embedding_backward, embedding_dense_backward
@@ -126,8 +127,14 @@ PLAIN: tuple[Row, ...] = ()
 
 REGISTRY = (*PLANNED, *PLAIN)
 
-# The autograd function of `matmul` and `linear` is Python's, but its products need not be.
-SHORTCUTS = (Shortcut(new_product, "(str name, Tensor left, Tensor right, Tensor? bias) -> Tensor", *SPARSE),)
+# These serve autograd functions that are Python's: those of `matmul` and `linear`, and of `fused.gather_reduce`.
+SHORTCUTS = (
+    Shortcut(new_product, "(str name, Tensor left, Tensor right, Tensor? bias) -> Tensor", *SPARSE),
+    Shortcut(edges.sorted_edges, f"({edges.SORTED}) -> Tensor", *BACKEND),
+    Shortcut(edges.resorted_edges, f"({edges.SORTED}, Tensor earlier) -> Tensor", *BACKEND),
+    Shortcut(edges.reduced_edges, f"({edges.REDUCED}) -> Tensor", *BACKEND),
+    Shortcut(edges.dotted_edges, f"({edges.DOTTED}) -> Tensor", *BACKEND),
+)
 
 FUNCTIONS = tuple(dict.fromkeys(row.function for row in REGISTRY))
 NAMES = tuple(function.__name__ for function in FUNCTIONS)

@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
 from flag_gems import registry as ops
+from flag_gems.ops._common import edges
 from flag_gems.runtime import device, executor
 from flag_gems.runtime.compat import compiler, cuda, driver
 from flag_gems.runtime.fallback import UnsupportedError
@@ -75,6 +76,7 @@ def call_operators(dtype):
         ops.embedding_dense_backward(empty(1, 64).expand(5000, 64), index(5000), 2**17, 0, True)
         multiply_blocks(dtype)
         pool_bags(dtype)
+        reduce_edges(dtype)
     torch.use_deterministic_algorithms(True)
     ops.scatter_(table, 0, dense_index, src)
     ops.scatter_(table, 0, dense_index, src, "multiply")
@@ -90,6 +92,17 @@ def pool_bags(dtype):
     ops._embedding_bag_dense_backward(out, indices, indices, sizes, winners, 9, False, mode, scales)
     ops._embedding_bag_per_sample_weights_backward(out, table, indices, indices[:2], indices, 0)
     ops.index_reduce_(table, 0, indices, table[:1].expand(999, -1), "amin")
+
+
+def reduce_edges(dtype):
+    index = torch.empty(2**15, dtype=torch.int64)
+    x, weight = torch.empty(9, 4, 32, dtype=dtype), torch.empty(len(index), 4, dtype=dtype)
+    by_dst = edges.sorted_edges(index, 9)
+    if device.INTERPRETER.smem_bytes:
+        edges.resorted_edges(index, 9, by_dst)
+    ties = (x, weight, x, None) if dtype == torch.bfloat16 else (None,) * 4
+    edges.reduced_edges(x, weight, index, index, by_dst, 9, "sum", *ties)
+    edges.dotted_edges(x, x, index, index, *ties)
 
 
 def multiply_blocks(dtype):

@@ -48,7 +48,8 @@ def test_the_samples_compile(target, chosen_operators):
 def test_every_kernel_compiles(target):
     dtypes = () if ALL_SAMPLES or target == "sm_90" else ("bfloat16",)  # which has the most kernels and special cases
     found = compile_for(target, *dtypes)
-    nvidia_only = ["radix_sort.py", "key_scan.py", "private_sums.py"] if target == "gfx942" else []  # they need `smem`
+    need_smem = "radix_sort.py", "reuse.py", "key_scan.py", "private_sums.py"
+    nvidia_only = need_smem if target == "gfx942" else ()
     source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py") if path.name not in nvidia_only)
     kernels = sorted(re.findall(r"(?m)^def (gems_\w+)\(", source))
     if target != "sm_90":  # elsewhere a product always checks its own pattern

@@ -5,7 +5,9 @@ import ast
 # Conditions, and calls that stand alone, by their source.
 KNOWN = {
     "where.type != device": False,  # upstream registers for one device
-    "card.smem_bytes >= SMEM_BYTES": False,
+    "suits_radix_sort(rows.length, card)": False,
+    "stale is not None": False,
+    "ties is not None": False,
     "scanning_pays(rows)": False,
     "private_sums_pay(access)": False,
     "private_sums_pay(twin)": False,

@@ -170,7 +170,7 @@ def wait_for_executor(patience: float) -> None:
 
 def call_turned_on(name: str, operator: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Calls `operator` with the function `name` on, whatever the contexts say."""
-    if not _can_open():
+    if not can_run_kernels():
         return operator(*args, **kwargs)
     call = object()
     try:
@@ -192,7 +192,7 @@ class _Opening:
         self.guard: Any = None
 
 
-def _is_strict() -> bool:
+def is_strict() -> bool:
     """A thread answers to its own contexts. One that has none, such as autograd's, answers to all."""
     openings = list(_openings)
     own = [opening for opening in openings if opening.thread == threading.get_ident()]
@@ -204,11 +204,11 @@ _openings: list[_Opening] = []  # outermost first
 _called_by_name: dict[object, str] = {}  # the calls that are under way
 _standing_recordings: list[Recording] = []
 _enabled_tally = Tally()
-_overrides = Overrides(_is_strict)
+_overrides = Overrides(is_strict)
 _lock = _overrides.entries.lock
 
 
-def _can_open() -> bool:
+def can_run_kernels() -> bool:
     if device.switched_off():
         return False
     if reason := device.why_unavailable():
@@ -217,7 +217,7 @@ def _can_open() -> bool:
 
 
 def _open(opening: _Opening) -> None:
-    if not _can_open():
+    if not can_run_kernels():
         return
     try:
         with _lock:

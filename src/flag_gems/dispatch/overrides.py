@@ -19,6 +19,13 @@ class FallbackError(RuntimeError):
     """A call would have gone to the native kernel inside `use_gems(strict=True)`."""
 
 
+def count_fallback(name: str, reason: UnsupportedError, strict: bool) -> None:
+    if strict:
+        message = f"{name} would run on the native kernel, which strict=True forbids. Reason: {reason}"
+        raise FallbackError(message) from None
+    counts.count((name, str(reason)))
+
+
 class Overrides:
     """Process-wide, since a backward pass runs on autograd's own threads. The caller holds `entries.lock` to switch."""
 
@@ -65,11 +72,7 @@ class Overrides:
             except DecomposeError:
                 return NotImplemented
             except UnsupportedError as reason:
-                if self._is_strict():
-                    raise FallbackError(
-                        f"{name} would run on the native kernel, which strict=True forbids. Reason: {reason}"
-                    ) from None
-                counts.count((name, str(reason)))
+                count_fallback(name, reason, self._is_strict())
                 return NotImplemented
             except Exception as error:
                 if not is_rejection(error) or self._is_strict():

@@ -11,7 +11,7 @@ from ..registry import REGISTRY
 
 DEFAULT_PATH = "~/.flaggems/oplist.log"
 
-_LOGGERS = {logging.getLogger(row.function.__module__) for row in REGISTRY}
+_LOGGERS = {logging.getLogger(row.function.__module__) for row in REGISTRY} | {logging.getLogger("flag_gems.fused")}
 _handlers: dict[Path, logging.FileHandler] = {}
 
 

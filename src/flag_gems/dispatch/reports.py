@@ -47,7 +47,7 @@ class Tally:
 
     def report(self) -> Report:
         counted, found = self._so_far(), Report()
-        for name in NAMES:
+        for name in dict.fromkeys([*NAMES, *[owner for owner, _ in counted]]):  # fused operators last
             reasons = {reason: calls for (owner, reason), calls in counted.items() if owner == name and calls}
             if reasons:
                 found[name] = {"gems": reasons.pop(None, 0), "native": sum(reasons.values()), "reasons": reasons}

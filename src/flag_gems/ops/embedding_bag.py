@@ -8,7 +8,8 @@ from torch import Tensor
 from ..kernels.common.clear import plan_clear
 from ..kernels.gather.bags import Bags, plan_bags
 from ..kernels.gather.row_dots import plan_row_dots
-from ..kernels.scatter.segmented_reduce import RowGather, plan_segmented_reduce
+from ..kernels.scatter.row_gather import RowGather
+from ..kernels.scatter.segmented_reduce import plan_segmented_reduce
 from ..kernels.scatter.update import plan_update
 from ..runtime.executor import planner
 from ..runtime.fallback import errors_are_final

@@ -4,24 +4,37 @@ import triton
 import triton.language as tl
 
 from ...runtime.operand import Operand, Pointer
-from ...runtime.sizes import ceil_div, ceil_pow2, maximum, minimum
+from ...runtime.sizes import ceil_div, ceil_pow2, gcd, maximum, minimum
 from ...runtime.tracing import launch
 from ..common.access import assert_in_bounds, vector_of, vectors
 from ..common.dtypes import widen
+from ..common.ties import Side, are_tied
 
 BLOCK, LANES = 512, 32
 MOST_STEPS = 8  # wider rows get more lanes, or else a few of them would leave the card idle
 
 
-def plan_row_dots(out: Operand, first: Operand, second: Operand, rows: tuple[Pointer, Pointer], skipped: int) -> None:
-    """`out` and both lists of `rows` are contiguous. Where the first list has `skipped`, the result is 0."""
-    length, vector = out.numel, vector_of(first, second)
-    vectors_a_row = first.shape[1] // vector
+def plan_row_dots(
+    out: Operand,
+    first: Operand,
+    second: Operand,
+    rows: tuple[Pointer, Pointer],
+    skipped: int,
+    heads: int = 1,
+    ties: tuple[Side, ...] = (),
+) -> None:
+    """`out` and both lists of `rows` are contiguous. Where the first list has `skipped`, the result is 0.
+
+    A row has `heads` equal parts, each with its own product. With `ties`, a column counts only where they agree.
+    """
+    length, matrices = out.numel, [first, second, *[side.matrix for side in ties]]
+    vector = int(gcd(vector_of(*matrices), first.shape[1] // heads))
+    vectors_a_row = first.shape[1] // heads // vector
     lanes = int(minimum(ceil_pow2(vectors_a_row), maximum(LANES, ceil_pow2(vectors_a_row) // MOST_STEPS), BLOCK))
     launch(
         gems_row_dots_kernel,
         ceil_div(length * lanes, BLOCK),
-        max_offset=maximum(first.span, second.span, length),
+        max_offset=maximum(length, *[matrix.span for matrix in matrices]),
         out=out.pointer,
         first=first.pointer,
         second=second.pointer,
@@ -32,6 +45,8 @@ def plan_row_dots(out: Operand, first: Operand, second: Operand, rows: tuple[Poi
         skipped=skipped,
         first_layout=(first.shape[0], *first.strides),
         second_layout=(second.shape[0], *second.strides),
+        heads=None if heads == 1 else heads,
+        ties=tuple([side.pointers for side in ties]) or None,
         BLOCK=BLOCK,
         LANES=lanes,
         VECTOR=vector,
@@ -50,6 +65,8 @@ def gems_row_dots_kernel(
     skipped: tl.tensor,
     first_layout: tl.tuple,
     second_layout: tl.tuple,
+    heads: tl.tensor,
+    ties: tl.tuple,
     BLOCK: tl.constexpr,
     LANES: tl.constexpr,
     VECTOR: tl.constexpr,
@@ -58,21 +75,29 @@ def gems_row_dots_kernel(
     """out[i] = first[first_rows[i], :] · second[second_rows[i], :], or 0 where first_rows[i] is `skipped`.
 
     out and both lists are [length]. The matrices are [rows, vectors_a_row * VECTOR], and each layout is (rows, row
-    stride, column stride). LANES threads share a pair of rows.
+    stride, column stride). LANES threads share a pair of rows. With `heads`, out is [pairs, heads], and a row holds
+    that many of those widths. ties: see ties.py.
     """
     start, lane = tl.program_id(0).to(length.dtype) * (BLOCK // LANES), tl.arange(0, BLOCK)
     place = start + lane // LANES
     live = place < length
-    a, b = tl.load(first_rows + place, mask=live, other=0), tl.load(second_rows + place, mask=live, other=0)
+    pair = place if heads is None else place // heads
+    a, b = tl.load(first_rows + pair, mask=live, other=0), tl.load(second_rows + pair, mask=live, other=0)
     valid = live & (a >= 0) & (a < first_layout[0]) & (b >= 0) & (b < second_layout[0])
     first += a.to(length.dtype) * first_layout[1]
     second += b.to(length.dtype) * second_layout[1]
     totals = widen(tl.zeros([BLOCK, VECTOR], out.dtype.element_ty))
     for step in range(0, vectors_a_row, LANES):
         column = step + lane % LANES
-        mask = (valid & (a != skipped) & (column < vectors_a_row))[:, None]
+        wanted = valid & (a != skipped) & (column < vectors_a_row)
+        mask, width = wanted[:, None], vectors_a_row
+        if heads is not None:
+            column, width = column + place % heads * vectors_a_row, heads * vectors_a_row
         left = tl.load(vectors(first + column * VECTOR * first_layout[2], VECTOR), mask=mask, other=0)
         right = tl.load(vectors(second + column * VECTOR * second_layout[2], VECTOR), mask=mask, other=0)
+        if ties is not None:
+            starts = (a.to(length.dtype) * width + column) * VECTOR, (b.to(length.dtype) * width + column) * VECTOR
+            right = widen(right) * are_tied(ties, starts, place, wanted, VECTOR).to(totals.dtype)
         totals += widen(left) * widen(right)
     own = start + tl.arange(0, BLOCK // LANES)
     tl.store(out + own, tl.sum(tl.reshape(tl.sum(totals, axis=1), [BLOCK // LANES, LANES]), axis=1), mask=own < length)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from ...runtime.device import Hardware, hardware
-from ...runtime.operand import Operand, Pointer, contiguous_strides
+from ...runtime.operand import Pointer, contiguous_strides
 from ...runtime.plan import Int64
 from ...runtime.scalars import BITS
 from ...runtime.sizes import ceil_div, ceil_pow2, maximum, minimum
@@ -22,7 +22,8 @@ from ..common.pdl import chained, follow_primary
 from ..common.reductions import combine, divide, identity
 from ..common.tiling import SECTOR_BYTES
 from ..sort.choice import plan_sort
-from ..sort.rows import Rows
+from ..sort.rows import Rows, Sorted
+from .row_gather import RowGather, gather_rows
 
 THREADS = 256
 UNROLL = 4
@@ -65,15 +66,6 @@ def choose_split(length: int, rows: Rows, card: Hardware, first: bool) -> Split:
     return Split(lanes, steps, chunks)
 
 
-class RowGather(NamedTuple):
-    """Row r takes its values from row via[r] of `values`, divided by divisors[via[r]] and multiplied by weights[r]."""
-
-    values: Operand
-    via: Pointer  # this and the next two are contiguous
-    divisors: Pointer | None
-    weights: Pointer | None
-
-
 def plan_segmented_reduce(
     rows: Rows,
     reduce: str | None,
@@ -81,18 +73,22 @@ def plan_segmented_reduce(
     mean: bool = False,
     include_self: bool = True,
     gather: RowGather | None = None,
+    known: Sorted | None = None,
 ) -> None:
-    """With `mean` each sum is divided by the number of its terms. Without `include_self`, the table's value is none."""
+    """With `mean` each sum is divided by the number of its terms. Without `include_self`, the table's value is none.
+
+    If the rows' order is `known`, no sort runs, so a fresh table must be zero already.
+    """
     access, width, where = rows.access, rows.width, rows.access.table.device
     table, values = access.cast(access.table.dtype if reduce else BITS[access.table.dtype.itemsize])
     vectors_a_row, sizes, in_table, in_values = rows.column_axes
     sources = (tuple([axis.size for axis in rows.axes]), strides_of(rows.axes)[1], in_values)
-    max_offset = maximum(access.max_offset, gather.values.span if gather else 0)
+    max_offset = maximum(access.max_offset, gather.max_offset if gather else 0)
     if gather:
         sources = (gather.values.shape[:1], gather.values.strides[:1], in_values)
 
     order: Pointer | None
-    (keys, order), length = plan_sort(rows), rows.length
+    (keys, order), length = known or plan_sort(rows), rows.length
     while length:
         split = choose_split(length, rows, hardware(where), first=order is not None)
         left = 2 * split.chunks if split.chunks > 1 else 0
@@ -107,9 +103,7 @@ def plan_segmented_reduce(
             values=values,
             keys=keys,
             order=order,
-            via=gather and gather.via,
-            divisors=gather and gather.divisors,
-            weights=gather and gather.weights,
+            gather=gather and gather.arguments(vectors_a_row),
             partials=partials,
             partial_keys=partial_keys,
             alpha=alpha,
@@ -138,9 +132,7 @@ def gems_segmented_reduce_kernel(
     values: tl.tensor,
     keys: tl.tensor,
     order: tl.tensor,
-    via: tl.tensor,
-    divisors: tl.tensor,
-    weights: tl.tensor,
+    gather: tl.tuple,
     partials: tl.tensor,
     partial_keys: tl.tensor,
     alpha: tl.tensor,
@@ -162,7 +154,7 @@ def gems_segmented_reduce_kernel(
     """table[key, :] = REDUCE(itself, alpha * the REDUCE of values[order[i], :] over the i with keys[i] == key).
 
     keys, order: [length], sorted by key; without `order`, the rows are in order. A key's row starts at key * unit.
-    via, divisors, weights: see `RowGather`. With FRESH the old value is no term, and MEAN divides by the terms.
+    gather: see `RowGather`. With FRESH the old value is no term, and MEAN divides by the terms.
     partials: [2 * chunks, width], and partial_keys: [2 * chunks], followed for a mean by as many counts of terms.
     A group of `lanes` threads takes `steps` rows, and each thread VECTOR columns.
     """
@@ -193,7 +185,11 @@ def gems_segmented_reduce_kernel(
             row = place if order is None else tl.load(order + place, mask=place < length, other=0).to(length.dtype)
             next_key = _key_at(sorted_keys, tl.minimum(place + 1, start + steps - 1))
             wanted = in_row & (key != no_key)
-            item = _load_row(values, row, wanted, row_sizes, rows_in_values, via, divisors, weights, VECTOR, EVICTION)
+            if gather is None:
+                source = vectors(values + offset_of(unravel(row, row_sizes), rows_in_values), VECTOR)
+                item = tl.load(source, mask=wanted[:, None], eviction_policy=EVICTION)
+            else:
+                item = gather_rows(values, sources, gather, (row, key, unit, column), wanted, VECTOR)
             held = tl.load(keys + length + place, mask=wanted).to(length.dtype) if MEAN and order is None else 1
             finishes = wanted & (key != next_key) & (key != first_key)
             old = _load_old(table + key * unit, finishes, REDUCE, FRESH, VECTOR)
@@ -247,33 +243,6 @@ def gems_segmented_reduce_kernel(
         tl.store(partial_keys + 2 * chunk + 1, chunk_last)
         if MEAN:
             tl.store(partial_terms, 0, mask=chunk_first == chunk_last)
-
-
-@triton.jit
-def _load_row(
-    values: tl.tensor,
-    row: tl.tensor,
-    mask: tl.tensor,
-    sizes: tl.tuple,
-    strides: tl.tuple,
-    via: tl.tensor,
-    divisors: tl.tensor,
-    weights: tl.tensor,
-    VECTOR: tl.constexpr,
-    EVICTION: tl.constexpr,
-) -> tl.tensor:
-    if via is None:
-        source = vectors(values + offset_of(unravel(row, sizes), strides), VECTOR)
-        item = tl.load(source, mask=mask[:, None], eviction_policy=EVICTION)
-    else:
-        number = tl.load(via + row, mask=mask, other=0).to(row.dtype)
-        mask &= (number >= 0) & (number < sizes[0])
-        item = widen(tl.load(vectors(values + number * strides[0], VECTOR), mask=mask[:, None], other=0))
-        if divisors is not None:
-            item = divide(item, tl.load(divisors + number, mask=mask, other=1)[:, None])
-        if weights is not None:
-            item *= widen(tl.load(weights + row, mask=mask, other=0))[:, None]
-    return item
 
 
 @triton.jit

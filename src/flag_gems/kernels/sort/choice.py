@@ -3,6 +3,7 @@
 import torch
 
 from ...runtime.device import Hardware, hardware
+from ...runtime.operand import Operand
 from ...runtime.tracing import invoke, new
 from .radix_sort import SMEM_BYTES, plan_radix_sort
 from .rank_sort import plan_rank_sort
@@ -14,20 +15,30 @@ def most_rows_by_rank(card: Hardware) -> int:
     return 192 * card.sms
 
 
-def plan_sort(rows: Rows) -> Sorted:
+def suits_radix_sort(length: int, card: Hardware) -> bool:
+    """For keys of 32 bits."""
+    return length > most_rows_by_rank(card) and card.smem_bytes >= SMEM_BYTES
+
+
+def plan_sort(rows: Rows, out: Operand | None = None) -> Sorted:
+    """The result lies in the workspace, or in `out`, which is as `Sorted.of` takes it."""
     card = hardware(rows.access.table.device)
     if rows.length <= most_rows_by_rank(card):
-        return plan_rank_sort(rows)
-    if rows.key_dtype == torch.int32 and card.smem_bytes >= SMEM_BYTES:
-        return plan_radix_sort(rows)
-    return plan_torch_sort(rows)
+        return plan_rank_sort(rows, out)
+    if rows.key_dtype == torch.int32 and suits_radix_sort(rows.length, card):
+        return plan_radix_sort(rows, out)
+    return plan_torch_sort(rows, out)
 
 
-def plan_torch_sort(rows: Rows) -> Sorted:
+def plan_torch_sort(rows: Rows, out: Operand | None = None) -> Sorted:
     shape, dtype, where = (rows.length,), rows.key_dtype, rows.access.table.device
     unsorted, keys, order = new(shape, dtype, where), new(shape, dtype, where), new(shape, torch.int64, where)
     plan_keys(rows, unsorted.pointer)
     invoke(torch.ops.aten.sort.values_stable, unsorted, stable=True, values=keys, indices=order)
+    if out:
+        for place, part in enumerate((keys, order)):
+            invoke(torch.ops.aten.copy_.default, invoke(torch.ops.aten.select.int, out, 0, place), part)
+        return Sorted.of(out)
     if dtype != torch.int64:
         invoke(torch.ops.aten.copy_.default, unsorted, order)
     return Sorted(keys.pointer, (order if dtype == torch.int64 else unsorted).pointer)

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from ...runtime.compat import smem
+from ...runtime.operand import Operand, Pointer
 from ...runtime.plan import Int64
 from ...runtime.sizes import ceil_div, maximum
 from ...runtime.tracing import launch, workspace
@@ -22,7 +23,8 @@ SCAN_BLOCKS, SCAN_DIGITS = 256, 8
 SMEM_BYTES = 36 * 1024  # the most that a pass asks for
 
 
-def plan_radix_sort(rows: Rows) -> Sorted:
+def plan_radix_sort(rows: Rows, out: Operand | None = None, stale: Pointer | None = None) -> Sorted:
+    """If `stale` points at 0 when they start, the launches do nothing."""
     where, length = rows.access.table.device, rows.length
     passes = int(ceil_div(rows.no_key.bit_length(), MOST_BITS))
     bits = int(maximum(ceil_div(rows.no_key.bit_length(), passes), 8))
@@ -30,13 +32,17 @@ def plan_radix_sort(rows: Rows) -> Sorted:
     items = ITEMS * (1 << MOST_BITS) // digits
     blocks, warps = ceil_div(length, digits * items), digits // 32
     smem_bytes = 4 * digits * (max(warps, 2 * items) + 1)
-    found, spare = (Sorted(*[workspace(length, torch.int32, where) for _ in range(2)]) for _ in range(2))
+    found = Sorted.of(out) if out else Sorted(*[workspace(length, torch.int32, where) for _ in range(2)])
+    spare = Sorted(*[workspace(length, torch.int32, where) for _ in range(2)])
+    if out and passes % 2:  # each pass exchanges them
+        found, spare = spare, found
     counts = workspace((blocks + 1) * digits, torch.int32, where)
 
-    plan_keys(rows, found.keys)
+    plan_keys(rows, found.keys, stale)
     for shift in range(0, passes * bits, bits):
         in_common: dict[str, Any] = {"counts": counts, "keys": found.keys, "shift": Int64(shift), "length": length}
-        in_common |= {"max_offset": length, "num_warps": warps, "BITS": bits, "ITEMS": items, **chained(where)}
+        in_common |= {"stale": stale, "max_offset": length, "num_warps": warps, "BITS": bits, "ITEMS": items}
+        in_common |= chained(where)
         launch(gems_radix_count_kernel, blocks, extra_smem=4 * digits, **in_common)
         launch(
             gems_radix_scan_kernel,
@@ -46,6 +52,7 @@ def plan_radix_sort(rows: Rows) -> Sorted:
             counts=counts,
             blocks=blocks,
             digits=digits,
+            stale=stale,
             BLOCKS=SCAN_BLOCKS,
             DIGITS=SCAN_DIGITS,
             **chained(where),
@@ -70,6 +77,7 @@ def gems_radix_count_kernel(
     keys: tl.tensor,
     shift: tl.tensor,
     length: tl.tensor,
+    stale: tl.tensor,
     BITS: tl.constexpr,
     ITEMS: tl.constexpr,
     USE_PDL: tl.constexpr,
@@ -82,6 +90,8 @@ def gems_radix_count_kernel(
     thread = tl.arange(0, DIGITS)
     place = tl.program_id(0) * DIGITS * ITEMS + tl.arange(0, DIGITS * ITEMS)
     follow_primary(USE_PDL)
+    if stale is not None and tl.load(stale) == 0:
+        return
     key = tl.load(keys + place, mask=place < length, other=-1)
     shared = smem.base(tl.cast(4 * DIGITS, tl.int32))
     smem.store_int(shared, thread, tl.zeros_like(thread))
@@ -99,6 +109,7 @@ def gems_radix_scan_kernel(
     counts: tl.tensor,
     blocks: tl.tensor,
     digits: tl.tensor,
+    stale: tl.tensor,
     BLOCKS: tl.constexpr,
     DIGITS: tl.constexpr,
     USE_PDL: tl.constexpr,
@@ -109,6 +120,8 @@ def gems_radix_scan_kernel(
     """
     digit = tl.program_id(0) * DIGITS + tl.arange(0, DIGITS)[None, :]
     follow_primary(USE_PDL)
+    if stale is not None and tl.load(stale) == 0:
+        return
     earlier = tl.zeros([1, DIGITS], tl.int32)
     for first in range(0, blocks + 1, BLOCKS):
         block = first + tl.arange(0, BLOCKS)[:, None]
@@ -127,6 +140,7 @@ def gems_radix_move_kernel(
     shift: tl.tensor,
     length: tl.tensor,
     smem_bytes: tl.tensor,
+    stale: tl.tensor,
     BITS: tl.constexpr,
     ITEMS: tl.constexpr,
     USE_PDL: tl.constexpr,
@@ -145,6 +159,8 @@ def gems_radix_move_kernel(
     counters = DIGITS + thread // 32 * DIGITS
     first = tl.program_id(0) * BLOCK + thread // 32 * 32 * ITEMS + thread % 32
     follow_primary(USE_PDL)
+    if stale is not None and tl.load(stale) == 0:
+        return
     total = tl.load(counts + tl.num_programs(0) * DIGITS + thread)
     in_earlier_blocks = tl.load(counts + tl.program_id(0) * DIGITS + thread)
     held, places = (), ()  # type: tl.tuple, tl.tuple

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from ...runtime.operand import Operand
 from ...runtime.sizes import ceil_div
 from ...runtime.tracing import launch, workspace
 from ..common.access import assert_in_bounds
@@ -18,36 +19,37 @@ RANK_WARPS = 8
 MERGED_ROWS, MERGED_BLOCKS = 32, 16
 
 
-def plan_rank_sort(rows: Rows) -> Sorted:
+def plan_rank_sort(rows: Rows, out: Operand | None = None) -> Sorted:
     """Ranks the rows within blocks by comparing all pairs, then among blocks by binary search."""
     length, where = rows.length, rows.access.table.device
     block = ONE_BLOCK if length <= ONE_BLOCK else BLOCK
-    out = workspace(2 * length, rows.key_dtype, where)
+    blocks = out.pointer if out and length <= block else workspace(2 * length, rows.key_dtype, where)
     launch_on_rows(
         gems_rank_sort_kernel,
         ceil_div(length, OWN),
         rows,
         num_warps=RANK_WARPS,
-        out=out,
+        out=blocks,
         block=block,
         OWN=OWN,
         OTHERS=OTHERS,
     )
-    if length > block:
-        blocks, out = out, workspace(2 * length, rows.key_dtype, where)
-        launch(
-            gems_rank_sort_merge_kernel,
-            ceil_div(length, MERGED_ROWS),
-            max_offset=2 * length,
-            out=out,
-            blocks=blocks,
-            length=length,
-            BLOCK=BLOCK,
-            ROWS=MERGED_ROWS,
-            BLOCKS=MERGED_BLOCKS,
-            **chained(where),
-        )
-    return Sorted(out, out + length)
+    if length <= block:
+        return Sorted(blocks, blocks + length)
+    merged = out.pointer if out else workspace(2 * length, rows.key_dtype, where)
+    launch(
+        gems_rank_sort_merge_kernel,
+        ceil_div(length, MERGED_ROWS),
+        max_offset=2 * length,
+        out=merged,
+        blocks=blocks,
+        length=length,
+        BLOCK=BLOCK,
+        ROWS=MERGED_ROWS,
+        BLOCKS=MERGED_BLOCKS,
+        **chained(where),
+    )
+    return Sorted(merged, merged + length)
 
 
 @triton.jit

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ...runtime.operand import Pointer
+from ...runtime.operand import Operand, Pointer
 from ...runtime.sizes import ceil_div, gcd, maximum
 from ...runtime.tracing import INT32_LIMIT, launch
 from ..common.access import (
@@ -32,6 +32,11 @@ class Sorted(NamedTuple):
 
     keys: Pointer
     order: Pointer  # the number of the row that each key came from
+
+    @classmethod
+    def of(cls, both: Operand) -> "Sorted":
+        """`both` is contiguous, and [2, length]."""
+        return cls(both.pointer, both.pointer + both.shape[1])
 
 
 class Rows(NamedTuple):
@@ -104,8 +109,8 @@ def launch_on_rows(kernel: Any, programs: int, rows: Rows, /, **arguments: Any) 
     )
 
 
-def plan_keys(rows: Rows, keys: Pointer) -> None:
-    launch_on_rows(gems_sort_keys_kernel, ceil_div(rows.length, BLOCK), rows, keys=keys, BLOCK=BLOCK)
+def plan_keys(rows: Rows, keys: Pointer, stale: Pointer | None = None) -> None:
+    launch_on_rows(gems_sort_keys_kernel, ceil_div(rows.length, BLOCK), rows, keys=keys, stale=stale, BLOCK=BLOCK)
 
 
 @triton.jit
@@ -116,14 +121,17 @@ def gems_sort_keys_kernel(
     keying: tl.tuple,
     length: tl.tensor,
     words: tl.tensor,
+    stale: tl.tensor,
     WRAP: tl.constexpr,
     BLOCK: tl.constexpr,
     OPERATOR: tl.constexpr,
 ) -> None:
     """keys[row] = the key of each of `length` rows. `Rows` describes `keying`.
 
-    The programs after those zero `words` 16-bit words of the table, if one is given.
+    The programs after those zero `words` 16-bit words of the table, if one is given. stale: see reuse.py.
     """
+    if stale is not None and tl.load(stale) == 0:
+        return
     beyond = tl.program_id(0) - tl.cdiv(length, BLOCK)
     if beyond >= 0:
         clear(table, words, beyond)

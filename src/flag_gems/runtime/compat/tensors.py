@@ -21,6 +21,11 @@ def is_tracked(tensor: Any) -> bool:
     return is_subclass_like(tensor) or forward_ad.unpack_dual(tensor).tangent is not None
 
 
+def is_transforming() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
 def is_subclass_like(tensor: Any) -> bool:
     """Whether its memory does not simply hold its values: a subclass, a wrapper, or anything under a dispatch mode."""
     return isinstance(tensor, Tensor) and (

@@ -1,0 +1,88 @@
+"""The gradients of the operators in _primitives.py. They are made of the same operators, so any order works.
+
+A sum's gradient is the sum with the edges reversed, and a dot product for each weight. An extreme's is the same, over
+the terms that tie with it.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..kernels.common.dtypes import computed_in
+from ..runtime.compat.tensors import is_transforming
+from . import _primitives, _unfused
+from ._shared_sorts import sorted_edges
+
+EXTREMES = ("amax", "amin")
+
+
+class Ties(NamedTuple):
+    at_src: Tensor | None = None
+    src_weight: Tensor | None = None
+    at_dst: Tensor | None = None
+    dst_weight: Tensor | None = None
+
+    def reversed(self) -> "Ties":
+        return Ties(self.at_dst, self.dst_weight, self.at_src, self.src_weight)
+
+
+NO_TIES = Ties()
+
+
+def reduce_edges(
+    x: Tensor, weight: Tensor | None, src: Tensor, dst: Tensor, size: int, reduce: str = "sum", ties: Ties = NO_TIES
+) -> Tensor:
+    if is_transforming():  # a custom operator would lose the derivative
+        return _unfused.reduced_edges(x, weight, src, dst, None, size, reduce, *ties)
+    return _primitives.reduced_edges(x, weight, src, dst, sorted_edges(dst, size), size, reduce, *ties)
+
+
+def dot_edges(left: Tensor, right: Tensor, src: Tensor, dst: Tensor, ties: Ties) -> Tensor:
+    return (_unfused if is_transforming() else _primitives).dotted_edges(left, right, src, dst, *ties)
+
+
+def _save_reduction(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, src, dst, _, _, ctx.reduce, *ties = inputs
+    if ctx.reduce in EXTREMES:
+        ties = [x, weight, output, None]
+    ctx.nodes = x.shape[0]
+    ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight, src, dst, *ties)
+
+
+def _reduction_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight, src, dst, *saved = ctx.saved_tensors
+    ties = Ties(*[tensor if tensor is None else tensor.detach() for tensor in saved])
+    if ctx.reduce != "sum":
+        grad = (grad / _sharers(grad, src, dst, ctx.nodes, ties)).to(grad.dtype)
+    to_x = reduce_edges(grad, weight, dst, src, ctx.nodes, ties=ties.reversed()) if ctx.needs_input_grad[0] else None
+    to_weight = dot_edges(x, grad, src, dst, ties) if ctx.needs_input_grad[1] else None
+    return to_x, to_weight, *[None] * 9
+
+
+def _sharers(grad: Tensor, src: Tensor, dst: Tensor, nodes: int, ties: Ties) -> Tensor:
+    """Among how many terms each gradient of a mean or an extreme is divided."""
+    shape = (1, 1) if ties.at_dst is None else grad.shape[1:]
+    ones = torch.ones(shape, dtype=computed_in(grad.dtype), device=grad.device).expand(nodes, *shape)
+    terms = reduce_edges(ones, None, src, dst, grad.shape[0], ties=ties)
+    # As in scatter_reduce, an extreme of 0 also ties with the zero that it replaced.
+    return terms.clamp_(min=1) if ties.at_dst is None else terms.add_(ties.at_dst == 0)
+
+
+def _save_dots(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _dots_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    left, right, src, dst, *saved = ctx.saved_tensors
+    ties, (wants_left, wants_right, *_) = Ties(*saved), ctx.needs_input_grad
+    to_left = reduce_edges(right, grad, dst, src, left.shape[0], ties=ties.reversed()) if wants_left else None
+    to_right = reduce_edges(left, grad, src, dst, right.shape[0], ties=ties) if wants_right else None
+    return to_left, to_right, *[None] * 6
+
+
+for _operator, _backward, _save in (
+    (_primitives.reduced_edges, _reduction_backward, _save_reduction),
+    (_primitives.dotted_edges, _dots_backward, _save_dots),
+):
+    torch.library.register_autograd(_operator, _backward, setup_context=_save, lib=_primitives.LIBRARY)

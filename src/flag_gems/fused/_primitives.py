@@ -1,0 +1,79 @@
+"""The operators that `gather_reduce` is made of, as tracers see them. ops/_common/edges.py gives their formulas.
+
+The sort is one of them, so that a compiled graph can share it among its layers.
+"""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..dispatch import contexts, counts
+from ..dispatch.overrides import count_fallback
+from ..ops._common import edges
+from ..registry import BACKEND
+from ..runtime.compat import dispatcher
+from ..runtime.fallback import UnsupportedError
+from . import _unfused
+
+logger = logging.getLogger("flag_gems.fused")
+
+LIBRARY = torch.library.Library("flag_gems", "FRAGMENT")
+
+Kernel = Callable[..., Tensor]
+
+
+def _can_plan() -> bool:
+    if not contexts.can_run_kernels():
+        return False
+    contexts.is_quick_to_switch()  # which hands the planners to executor.cpp, once that is built
+    return True
+
+
+def sort(index: Tensor, size: int, earlier: Tensor | None = None) -> Tensor:
+    """It is only a part of other calls, so it is neither counted nor logged."""
+    if _can_plan():
+        with contextlib.suppress(UnsupportedError):
+            return edges.sorted_edges(index, size) if earlier is None else edges.resorted_edges(index, size, earlier)
+    return _unfused.sorted_edges(index, size)
+
+
+def _counted(planner: Kernel, unfused: Kernel) -> Kernel:
+    def gather_reduce(*arguments: Any) -> Tensor:
+        if _can_plan():
+            try:
+                result = planner(*arguments)
+            except UnsupportedError as reason:
+                count_fallback(edges.NAME, reason, contexts.is_strict())
+            else:
+                counts.count((edges.NAME, None))
+                logger.debug("GEMS GATHER_REDUCE")
+                return result
+        return unfused(*arguments)
+
+    return gather_reduce
+
+
+def _define(name: str, parameters: str, fake: Kernel, ours: Kernel | None = None) -> Any:
+    unfused = getattr(_unfused, name)
+    ours = ours or _counted(getattr(edges, name), unfused)
+    dispatcher.hide_from_compile(ours)
+    LIBRARY.define(f"_{name}({parameters}) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
+    LIBRARY.impl(f"_{name}", unfused, "CompositeExplicitAutograd")
+    LIBRARY.impl(f"_{name}", ours, *BACKEND)
+    torch.library.register_fake(f"flag_gems::_{name}", fake, lib=LIBRARY)
+    return getattr(torch.ops.flag_gems, f"_{name}").default
+
+
+sorted_edges = _define(
+    "sorted_edges", edges.SORTED, lambda index, _: index.new_empty(2, index.shape[0], dtype=torch.int32), sort
+)
+reduced_edges = _define(
+    "reduced_edges", edges.REDUCED, lambda x, _w, _src, _dst, _by_dst, size, *_: x.new_empty(size, *x.shape[1:])
+)
+dotted_edges = _define(
+    "dotted_edges", edges.DOTTED, lambda left, _right, src, *_: left.new_empty(src.shape[0], left.shape[1])
+)

@@ -1,0 +1,36 @@
+"""Tells which terms of a maximum or a minimum were equal to it, by computing them again."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ...runtime.operand import Operand
+from .access import vectors
+from .dtypes import widen
+
+
+class Side(NamedTuple):
+    """One end of the edges. Both are contiguous."""
+
+    matrix: Operand  # [nodes, width]
+    weights: Operand | None  # [edges, heads]
+
+    @property
+    def pointers(self) -> tuple[Any, ...]:
+        return self.matrix.pointer, self.weights and self.weights.pointer
+
+
+@triton.jit
+def are_tied(ties: tl.tuple, starts: tl.tuple, weight: tl.tensor, mask: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    """[n, VECTOR]: whether two sides agree, each at its `starts` and scaled by the weight of that number."""
+    return _term(ties[0], starts[0], weight, mask, VECTOR) == _term(ties[1], starts[1], weight, mask, VECTOR)
+
+
+@triton.jit
+def _term(side: tl.tuple, start: tl.tensor, weight: tl.tensor, mask: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    matrix, weights = side
+    term = tl.load(vectors(matrix + start, VECTOR), mask=mask[:, None], other=0)
+    if weights is not None:  # rounded, as the extreme was when it was stored
+        term = (widen(term) * widen(tl.load(weights + weight, mask=mask, other=0))[:, None]).to(term.dtype)
+    return widen(term)

@@ -1,0 +1,59 @@
+"""Lets a segmented reduce read its rows through a second index, so that they are never written out."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ...runtime.operand import Operand, Pointer
+from ...runtime.sizes import maximum
+from ..common.access import vectors
+from ..common.dtypes import widen
+from ..common.reductions import divide
+from ..common.ties import Side, are_tied
+
+
+class RowGather(NamedTuple):
+    """Row r takes its values from row via[r] of `values`, divided by divisors[via[r]] and multiplied by weights[r].
+
+    With `ties`, an element counts only where the first side's row via[r] equals the second side's row of r's key.
+    """
+
+    values: Operand
+    via: Pointer  # this and the next two are contiguous
+    divisors: Pointer | None
+    weights: Pointer | None
+    heads: int = 1  # equal parts of a row, each with its own weight
+    ties: tuple[Side, ...] = ()
+
+    @property
+    def max_offset(self) -> int:
+        return maximum(self.values.span, *[side.matrix.span for side in self.ties])
+
+    def arguments(self, vectors_a_row: int) -> tuple[Any, ...]:
+        heads = None if self.heads == 1 else (self.heads, vectors_a_row // self.heads)
+        return self.via, self.divisors, self.weights, heads, tuple([side.pointers for side in self.ties]) or None
+
+
+@triton.jit
+def gather_rows(
+    values: tl.tensor, sources: tl.tuple, gather: tl.tuple, place: tl.tuple, mask: tl.tensor, VECTOR: tl.constexpr
+) -> tl.tensor:
+    """[n, VECTOR] terms. `values` points at their columns, and `sources` begins with its rows and their stride.
+
+    `place` has the rows' numbers, their keys, the table's width and the columns in vectors.
+    """
+    via, divisors, weights, heads, ties = gather
+    row, key, width, column = place
+    number = tl.load(via + row, mask=mask, other=0).to(row.dtype)
+    mask &= (number >= 0) & (number < sources[0][0])
+    item = widen(tl.load(vectors(values + number * sources[1][0], VECTOR), mask=mask[:, None], other=0))
+    weight = row if heads is None else row * heads[0] + column // heads[1]
+    if ties is not None:  # a product, so that an infinite gradient gives NaN as in native
+        starts = number * width + column * VECTOR, key * width + column * VECTOR
+        item *= are_tied(ties, starts, weight, mask, VECTOR).to(item.dtype)
+    if divisors is not None:
+        item = divide(item, tl.load(divisors + number, mask=mask, other=1)[:, None])
+    if weights is not None:
+        item *= widen(tl.load(weights + weight, mask=mask, other=0))[:, None]
+    return item

@@ -1,0 +1,61 @@
+"""Brings an earlier sort up to date. The device decides whether it must sort again, so the host never waits."""
+
+import torch
+import triton
+import triton.language as tl
+
+from ...runtime.operand import Operand
+from ...runtime.sizes import ceil_div
+from ...runtime.tracing import launch, workspace
+from ..common.clear import plan_clear
+from ..common.pdl import chained, follow_primary
+from .radix_sort import plan_radix_sort
+from .rows import Rows, keys_of
+
+BLOCK = 1024
+
+
+def plan_sort_again(rows: Rows, earlier: Operand) -> None:
+    """`earlier` is [2, length], and holds a stable sort of as many rows. The radix sort must suit them."""
+    stale = workspace(4, torch.int32, earlier.device)
+    plan_clear(Operand((4,), (1,), stale))
+    launch(
+        gems_check_order_kernel,
+        ceil_div(rows.length, BLOCK),
+        max_offset=rows.access.max_offset,
+        stale=stale,
+        keys=earlier.pointer,
+        order=earlier.pointer + rows.length,
+        indices=rows.access.index_pointers,
+        keying=rows.keying,
+        length=rows.length,
+        WRAP=rows.access.wraps,
+        BLOCK=BLOCK,
+        **chained(earlier.device),
+    )
+    plan_radix_sort(rows, earlier, stale)
+
+
+@triton.jit
+def gems_check_order_kernel(
+    stale: tl.tensor,
+    keys: tl.tensor,
+    order: tl.tensor,
+    indices: tl.tuple,
+    keying: tl.tuple,
+    length: tl.tensor,
+    WRAP: tl.constexpr,
+    BLOCK: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """Sets stale[0] = 1 unless row order[i] still has the key keys[i], for each i < length. `Rows` describes `keying`.
+
+    `order` is a permutation, so this sees every row.
+    """
+    place = tl.program_id(0).to(length.dtype) * BLOCK + tl.arange(0, BLOCK)
+    live = place < length
+    follow_primary(USE_PDL)
+    row = tl.load(order + place, mask=live, other=0).to(length.dtype)
+    key, _valid = keys_of(row, live, indices, keying, WRAP)
+    differs = live & (key != tl.load(keys + place, mask=live, other=0))
+    tl.store(stale, 1, mask=tl.max(differs.to(tl.int32)) > 0)

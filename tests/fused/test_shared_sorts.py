@@ -1,0 +1,108 @@
+"""Calls on one index share its sort, and never one that is out of date."""
+
+import gc
+
+import pytest
+import torch
+
+from flag_gems.fused import _shared_sorts, gather_reduce
+from flag_gems.kernels.sort import choice
+
+from ..accuracy_utils import DEVICE, data, gems_assert_equal, indices
+from .graphs import assert_as_written_out, graph, written_out
+
+
+@pytest.fixture(autouse=True)
+def _every_sort_is_worth_sharing(with_smem, replan):
+    replan.setattr(choice, "most_rows_by_rank", lambda _: 0)
+    _shared_sorts._kept.clear()
+
+
+def kept():
+    return [found for views in _shared_sorts._kept.values() for found in views.values()]
+
+
+def test_layers_and_their_gradients_sort_once_in_each_direction(launches):
+    x, pairs = data((9, 4)).requires_grad_(), indices(9, (2, 40))
+    out = x
+    for _ in range(3):
+        out = gather_reduce(out, pairs[0], pairs[1], 9)
+    out.sum().backward()
+    passes = [call for call in launches if call.variant.kernel.__name__ == "gems_radix_move_kernel"]
+    assert [call.arguments["stale"] is None for call in passes] == [True, False, False] * 2
+
+
+@pytest.mark.sanitize
+def test_an_unchanged_index_is_not_sorted_again():
+    x, src, dst, size, _ = graph()
+    gather_reduce(x, src, dst.zero_(), size)
+    (order,) = [found[1] for found in kept()]
+    order.copy_(order.flip(0))  # as good an order, which a stable sort would undo
+    gems_assert_equal(gather_reduce(x, src, dst, size), written_out(x, src, dst, size))
+    assert order[0] == len(dst) - 1
+
+
+CHANGES = {
+    "one entry": lambda index: index.data[-1:].add_(1).remainder_(7),
+    "two exchanged": lambda index: index.data[:2].copy_(index[:2].flip(0)),
+    "all": lambda index: index.random_(7),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("size", [9, 600])  # one pass, and two
+@pytest.mark.sanitize
+def test_a_changed_index_is_sorted_again(change, size):
+    x, src, dst, _, weight = graph((2,), edges=1100)
+    src[:2] = dst[:2] = torch.arange(2)
+    for _ in range(2):
+        assert_as_written_out(gather_reduce, x, src, dst, size, weight)
+        for index in src, dst:
+            CHANGES[change](index)
+    assert len(kept()) == 2
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="an assert ends a GPU's context")
+@pytest.mark.usefixtures("in_python")
+def test_an_index_that_goes_out_of_range_raises():
+    x, src, dst, size, _ = graph()
+    gather_reduce(x, src, dst, size)
+    dst.data[3] += 2**32
+    with pytest.raises(IndexError, match="index out of bounds"):
+        gather_reduce(x, src, dst, size)
+    assert not kept()
+
+
+def test_few_sorts_are_kept_and_none_outlives_its_index():
+    x, dataset = data((9, 2)), [indices(9, (40,)) for _ in range(_shared_sorts.MOST_STORAGES + 1)]
+    for index in dataset:
+        gather_reduce(x, index, index, 9)
+    assert len(kept()) == _shared_sorts.MOST_STORAGES
+    del dataset
+    for start in range(_shared_sorts.MOST_VIEWS + 1):
+        gather_reduce(x, index[start:], index[start:], 9)
+    assert len(kept()) == _shared_sorts.MOST_VIEWS
+    del index
+    gc.collect()
+    assert not kept()
+
+
+def test_a_sort_from_inference_mode_serves_training():
+    arguments = graph()
+    with torch.inference_mode():
+        gather_reduce(*arguments)
+    assert_as_written_out(gather_reduce, *arguments)
+    assert len(kept()) == 2
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_sorts_for_itself():
+    x, src, dst, size, weight = graph()
+    gather_reduce(x, src, dst, size, weight)
+    with torch.cuda.graph(captured := torch.cuda.CUDAGraph()):
+        out = gather_reduce(x, src, dst, size, weight)
+    assert len(kept()) == 1
+    _shared_sorts._kept.clear()
+    dst.random_(size)
+    captured.replay()
+    gems_assert_equal(out, written_out(x, src, dst, size, weight))
