@@ -7,7 +7,7 @@ KNOWN = {
     "where.type != device": False,  # upstream registers for one device
     "suits_radix_sort(rows.length, card)": False,
     "stale is not None": False,
-    "ties is not None": False,
+    "ties[0] is not None": False,
     "scanning_pays(rows)": False,
     "private_sums_pay(access)": False,
     "private_sums_pay(twin)": False,

@@ -16,20 +16,23 @@ class Side(NamedTuple):
     matrix: Operand  # [nodes, width]
     weights: Operand | None  # [edges, heads]
 
-    @property
-    def pointers(self) -> tuple[Any, ...]:
-        return self.matrix.pointer, self.weights and self.weights.pointer
+
+def pointers_of(ties: tuple[Side, ...]) -> tuple[Any, ...]:
+    """A kernel tests the first for None, since Triton 3.6 cannot test a tuple that holds None."""
+    return tuple([part and part.pointer for side in ties for part in side]) or (None,)
 
 
 @triton.jit
 def are_tied(ties: tl.tuple, starts: tl.tuple, weight: tl.tensor, mask: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
     """[n, VECTOR]: whether two sides agree, each at its `starts` and scaled by the weight of that number."""
-    return _term(ties[0], starts[0], weight, mask, VECTOR) == _term(ties[1], starts[1], weight, mask, VECTOR)
+    first = _term(ties[0], ties[1], starts[0], weight, mask, VECTOR)
+    return first == _term(ties[2], ties[3], starts[1], weight, mask, VECTOR)
 
 
 @triton.jit
-def _term(side: tl.tuple, start: tl.tensor, weight: tl.tensor, mask: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
-    matrix, weights = side
+def _term(
+    matrix: tl.tensor, weights: tl.tensor, start: tl.tensor, weight: tl.tensor, mask: tl.tensor, VECTOR: tl.constexpr
+) -> tl.tensor:
     term = tl.load(vectors(matrix + start, VECTOR), mask=mask[:, None], other=0)
     if weights is not None:  # rounded, as the extreme was when it was stored
         term = (widen(term) * widen(tl.load(weights + weight, mask=mask, other=0))[:, None]).to(term.dtype)

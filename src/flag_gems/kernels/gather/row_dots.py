@@ -8,7 +8,7 @@ from ...runtime.sizes import ceil_div, ceil_pow2, gcd, maximum, minimum
 from ...runtime.tracing import launch
 from ..common.access import assert_in_bounds, vector_of, vectors
 from ..common.dtypes import widen
-from ..common.ties import Side, are_tied
+from ..common.ties import Side, are_tied, pointers_of
 
 BLOCK, LANES = 512, 32
 MOST_STEPS = 8  # wider rows get more lanes, or else a few of them would leave the card idle
@@ -46,7 +46,7 @@ def plan_row_dots(
         first_layout=(first.shape[0], *first.strides),
         second_layout=(second.shape[0], *second.strides),
         heads=None if heads == 1 else heads,
-        ties=tuple([side.pointers for side in ties]) or None,
+        ties=pointers_of(ties),
         BLOCK=BLOCK,
         LANES=lanes,
         VECTOR=vector,
@@ -95,7 +95,7 @@ def gems_row_dots_kernel(
             column, width = column + place % heads * vectors_a_row, heads * vectors_a_row
         left = tl.load(vectors(first + column * VECTOR * first_layout[2], VECTOR), mask=mask, other=0)
         right = tl.load(vectors(second + column * VECTOR * second_layout[2], VECTOR), mask=mask, other=0)
-        if ties is not None:
+        if ties[0] is not None:
             starts = (a.to(length.dtype) * width + column) * VECTOR, (b.to(length.dtype) * width + column) * VECTOR
             right = widen(right) * are_tied(ties, starts, place, wanted, VECTOR).to(totals.dtype)
         totals += widen(left) * widen(right)

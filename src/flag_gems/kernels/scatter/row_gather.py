@@ -10,7 +10,7 @@ from ...runtime.sizes import maximum
 from ..common.access import vectors
 from ..common.dtypes import widen
 from ..common.reductions import divide
-from ..common.ties import Side, are_tied
+from ..common.ties import Side, are_tied, pointers_of
 
 
 class RowGather(NamedTuple):
@@ -32,7 +32,7 @@ class RowGather(NamedTuple):
 
     def arguments(self, vectors_a_row: int) -> tuple[Any, ...]:
         heads = None if self.heads == 1 else (self.heads, vectors_a_row // self.heads)
-        return self.via, self.divisors, self.weights, heads, tuple([side.pointers for side in self.ties]) or None
+        return self.via, self.divisors, self.weights, heads, pointers_of(self.ties)
 
 
 @triton.jit
@@ -49,7 +49,7 @@ def gather_rows(
     mask &= (number >= 0) & (number < sources[0][0])
     item = widen(tl.load(vectors(values + number * sources[1][0], VECTOR), mask=mask[:, None], other=0))
     weight = row if heads is None else row * heads[0] + column // heads[1]
-    if ties is not None:  # a product, so that an infinite gradient gives NaN as in native
+    if ties[0] is not None:  # a product, so that an infinite gradient gives NaN as in native
         starts = number * width + column * VECTOR, key * width + column * VECTOR
         item *= are_tied(ties, starts, weight, mask, VECTOR).to(item.dtype)
     if divisors is not None:

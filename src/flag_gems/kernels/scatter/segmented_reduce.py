@@ -103,7 +103,7 @@ def plan_segmented_reduce(
             values=values,
             keys=keys,
             order=order,
-            gather=gather and gather.arguments(vectors_a_row),
+            gather=gather.arguments(vectors_a_row) if gather else (None,),
             partials=partials,
             partial_keys=partial_keys,
             alpha=alpha,
@@ -185,7 +185,7 @@ def gems_segmented_reduce_kernel(
             row = place if order is None else tl.load(order + place, mask=place < length, other=0).to(length.dtype)
             next_key = _key_at(sorted_keys, tl.minimum(place + 1, start + steps - 1))
             wanted = in_row & (key != no_key)
-            if gather is None:
+            if gather[0] is None:
                 source = vectors(values + offset_of(unravel(row, row_sizes), rows_in_values), VECTOR)
                 item = tl.load(source, mask=wanted[:, None], eviction_policy=EVICTION)
             else:
