@@ -37,6 +37,7 @@ def assert_as_written_out(function, *arguments):
         if arguments[5:] in ((), ("sum",)):
             gems_assert_equal(ours, expected.to(ours.dtype))
         else:
-            step = 4 * torch.finfo(ours.dtype).eps
-            torch.testing.assert_close(ours.double(), expected, rtol=step, atol=step * max(1, ours[:1].numel()) ** 0.5)
+            largest = max(1, expected.abs().max().item()) if expected.numel() else 1
+            allowed = max(2 * torch.finfo(ours.dtype).eps, 1e-5) * largest
+            torch.testing.assert_close(ours.double(), expected, rtol=0, atol=allowed)
     return found

@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import flag_gems
 from flag_gems.fused import gather_reduce
@@ -11,6 +13,7 @@ from flag_gems.ops._common import edges
 from flag_gems.runtime import tracing
 
 from ..accuracy_utils import ALL_FLOAT_DTYPES, DEVICE, data, gems_assert_equal, indices, run_python
+from ..conftest import forget_plans
 from .graphs import REDUCTIONS, assert_as_written_out, graph, with_gradients, written_out
 
 every_reduction = pytest.mark.parametrize("reduce", REDUCTIONS)
@@ -59,6 +62,30 @@ def test_dtypes(dtype, reduce):
 def test_strided_arguments(view, reduce):
     x, pairs = view(data((14, 5, 5))), indices(7, (40, 2), torch.int32)
     strictly(x, *pairs.t(), 9, data((5, 40)).t(), reduce)
+
+
+@settings(max_examples=15)
+@given(st.data(), st.lists(st.integers(1, 9), max_size=3), st.sampled_from(REDUCTIONS))
+def test_random_graphs(drawn, features, reduce):
+    heads = drawn.draw(st.sampled_from([None, *[features[:k] for k in range(len(features) + 1)]]))
+    counts = [drawn.draw(st.integers(least, 60)) for least in (1, 1, 3)]
+    x, *rest = graph(features, heads, torch.float64, *counts)
+    order = drawn.draw(st.permutations(range(x.dim())))
+    stored = x.permute(order).contiguous().permute([order.index(axis) for axis in range(x.dim())])
+    strictly(stored, *rest, reduce)
+
+
+@pytest.mark.sanitize
+def test_a_lone_edge_has_a_weight_for_each_head():
+    x, src, dst, size, _ = graph((4, 2), edges=1)
+    strictly(x + 4, src, dst, size, torch.arange(4.0, device=DEVICE)[None])
+
+
+def test_new_lengths_need_no_new_kernels_and_few_plans(launches):
+    for count in range(40, 60):
+        gather_reduce(*graph((2, 4), (2,), nodes=count // 2, edges=count, size=count // 3))
+    assert len({call.variant for call in launches}) == len(set(launches.kernels))
+    assert forget_plans() <= 4
 
 
 @pytest.mark.parametrize("reduce", ["sum", "amin"])

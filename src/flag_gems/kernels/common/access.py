@@ -158,8 +158,11 @@ def _slowness(axis: Axis) -> int:
     return 0 if axis.table == 1 and not any(axis.indices) else axis.pace
 
 
-def vectorize(access: Access, axes: list[Axis]) -> int:
-    """How many neighbours on the first of `axes` share an index and can move at once. It then counts vectors."""
+def vectorize(access: Access, axes: list[Axis], widest: int = 0) -> int:
+    """How many neighbours on the first of `axes` share an index and can move at once. It then counts vectors.
+
+    The answer divides `widest`.
+    """
     if not (axes and access.vectorizes) or axes[0].table != 1 or any(axes[0].indices):
         return 1
     if isinstance(access.values, Pointer) and axes[0].values != 1:
@@ -168,7 +171,7 @@ def vectorize(access: Access, axes: list[Axis]) -> int:
     for axis in axes[1:]:
         starts += axis.table, axis.values
     pointers = [item for item in (access.table.pointer, access.values) if isinstance(item, Pointer)]
-    vector = widest_vector(pointers, axes[0].size, *starts)
+    vector = widest_vector(pointers, axes[0].size, widest, *starts)
     axes[0] = Axis(axes[0].size // vector, vector, vector, axes[0].indices)
     return vector
 

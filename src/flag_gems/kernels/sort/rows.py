@@ -50,12 +50,12 @@ class Rows(NamedTuple):
     fresh: bool  # whether the table is new, dense memory that must be zero where no row goes
 
     @classmethod
-    def of(cls, access: Access, skipped: int | None = None, fresh: bool = False) -> "Rows":
+    def of(cls, access: Access, skipped: int | None = None, fresh: bool = False, widest: int = 0) -> "Rows":
         padding = [Axis(1, 0, 0, (0,) * len(access.indices))]
         axes = merge_neighbours([axis for axis in reversed(access.axes) if not axis.is_column]) or padding
         columns = coalesce([axis for axis in access.axes if axis.is_column]) or padding
         both = columns + axes
-        vector = vectorize(access, both)
+        vector = vectorize(access, both, widest)
         extents = [(axis.size, axis.table) for axis in axes] + [e for index in access.indices for e in index.extents]
         unit = maximum(gcd(*[stride for _, stride in extents]), 1)
         no_key = 1 + sum([(size - 1) * stride for size, stride in extents]) // unit

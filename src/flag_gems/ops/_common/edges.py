@@ -80,10 +80,10 @@ def reduced_edges(
     plan_keys(_rows_of(src, nodes), via)
     plan_clear(table)
 
-    # The stride of these rows is never followed. It keeps a vector within one head, and aligned in every matrix.
-    vector = gcd(vector_of(values, *[side.matrix for side in sides]), columns)
-    terms = values._replace(shape=(edges, heads * columns), strides=(vector, 1))
-    rows = Rows.of(access_slices(table, 0, dst, terms), fresh=True)
+    # A vector must lie within one head, and be aligned in every matrix.
+    widest = gcd(vector_of(values, *[side.matrix for side in sides]), columns)
+    terms = values._replace(shape=(edges, heads * columns), strides=(0, 1))
+    rows = Rows.of(access_slices(table, 0, dst, terms), fresh=True, widest=widest)
     gather = RowGather(values, via, None, weights, heads, sides)
     plan_segmented_reduce(rows, REDUCTIONS[reduce], mean=reduce == "mean", gather=gather, known=Sorted.of(by_dst))
     return out
