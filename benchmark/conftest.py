@@ -34,7 +34,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    for marker in {name.strip("_") for name in NAMES}:
+    for marker in {name.strip("_") for name in NAMES} | {"gather_reduce"}:
         config.addinivalue_line("markers", f"{marker}: benchmarks of {marker}, in place or not")
 
 
