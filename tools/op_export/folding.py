@@ -6,6 +6,7 @@ import ast
 KNOWN = {
     "where.type != device": False,  # upstream registers for one device
     "suits_radix_sort(rows.length, card)": False,
+    "into is not None": False,
     "stale is not None": False,
     "ties[0] is not None": False,
     "scanning_pays(rows)": False,

@@ -90,12 +90,13 @@ def gems_row_dots_kernel(
     for step in range(0, vectors_a_row, LANES):
         column = step + lane % LANES
         wanted = valid & (a != skipped) & (column < vectors_a_row)
-        mask, width = wanted[:, None], vectors_a_row
+        mask = wanted[:, None]
         if heads is not None:
-            column, width = column + place % heads * vectors_a_row, heads * vectors_a_row
+            column += place % heads * vectors_a_row
         left = tl.load(vectors(first + column * VECTOR * first_layout[2], VECTOR), mask=mask, other=0)
         right = tl.load(vectors(second + column * VECTOR * second_layout[2], VECTOR), mask=mask, other=0)
         if ties[0] is not None:
+            width = vectors_a_row if heads is None else heads * vectors_a_row
             starts = (a.to(length.dtype) * width + column) * VECTOR, (b.to(length.dtype) * width + column) * VECTOR
             right = widen(right) * are_tied(ties, starts, place, wanted, VECTOR).to(totals.dtype)
         totals += widen(left) * widen(right)

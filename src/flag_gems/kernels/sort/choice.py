@@ -20,25 +20,25 @@ def suits_radix_sort(length: int, card: Hardware) -> bool:
     return length > most_rows_by_rank(card) and card.smem_bytes >= SMEM_BYTES
 
 
-def plan_sort(rows: Rows, out: Operand | None = None) -> Sorted:
-    """The result lies in the workspace, or in `out`, which is as `Sorted.of` takes it."""
+def plan_sort(rows: Rows, into: Operand | None = None) -> Sorted:
+    """The result lies in the workspace, or in `into`, which is as `Sorted.of` takes it."""
     card = hardware(rows.access.table.device)
     if rows.length <= most_rows_by_rank(card):
-        return plan_rank_sort(rows, out)
+        return plan_rank_sort(rows, into)
     if rows.key_dtype == torch.int32 and suits_radix_sort(rows.length, card):
-        return plan_radix_sort(rows, out)
-    return plan_torch_sort(rows, out)
+        return plan_radix_sort(rows, into)
+    return plan_torch_sort(rows, into)
 
 
-def plan_torch_sort(rows: Rows, out: Operand | None = None) -> Sorted:
+def plan_torch_sort(rows: Rows, into: Operand | None = None) -> Sorted:
     shape, dtype, where = (rows.length,), rows.key_dtype, rows.access.table.device
     unsorted, keys, order = new(shape, dtype, where), new(shape, dtype, where), new(shape, torch.int64, where)
     plan_keys(rows, unsorted.pointer)
     invoke(torch.ops.aten.sort.values_stable, unsorted, stable=True, values=keys, indices=order)
-    if out:
+    if into is not None:
         for place, part in enumerate((keys, order)):
-            invoke(torch.ops.aten.copy_.default, invoke(torch.ops.aten.select.int, out, 0, place), part)
-        return Sorted.of(out)
+            invoke(torch.ops.aten.copy_.default, invoke(torch.ops.aten.select.int, into, 0, place), part)
+        return Sorted.of(into)
     if dtype != torch.int64:
         invoke(torch.ops.aten.copy_.default, unsorted, order)
     return Sorted(keys.pointer, (order if dtype == torch.int64 else unsorted).pointer)

@@ -23,7 +23,7 @@ SCAN_BLOCKS, SCAN_DIGITS = 256, 8
 SMEM_BYTES = 36 * 1024  # the most that a pass asks for
 
 
-def plan_radix_sort(rows: Rows, out: Operand | None = None, stale: Pointer | None = None) -> Sorted:
+def plan_radix_sort(rows: Rows, into: Operand | None = None, stale: Pointer | None = None) -> Sorted:
     """If `stale` points at 0 when they start, the launches do nothing."""
     where, length = rows.access.table.device, rows.length
     passes = int(ceil_div(rows.no_key.bit_length(), MOST_BITS))
@@ -32,9 +32,9 @@ def plan_radix_sort(rows: Rows, out: Operand | None = None, stale: Pointer | Non
     items = ITEMS * (1 << MOST_BITS) // digits
     blocks, warps = ceil_div(length, digits * items), digits // 32
     smem_bytes = 4 * digits * (max(warps, 2 * items) + 1)
-    found = Sorted.of(out) if out else Sorted(*[workspace(length, torch.int32, where) for _ in range(2)])
+    found = Sorted.of(into) if into else Sorted(*[workspace(length, torch.int32, where) for _ in range(2)])
     spare = Sorted(*[workspace(length, torch.int32, where) for _ in range(2)])
-    if out and passes % 2:  # each pass exchanges them
+    if into and passes % 2:  # each pass exchanges them
         found, spare = spare, found
     counts = workspace((blocks + 1) * digits, torch.int32, where)
 

@@ -19,11 +19,11 @@ RANK_WARPS = 8
 MERGED_ROWS, MERGED_BLOCKS = 32, 16
 
 
-def plan_rank_sort(rows: Rows, out: Operand | None = None) -> Sorted:
+def plan_rank_sort(rows: Rows, into: Operand | None = None) -> Sorted:
     """Ranks the rows within blocks by comparing all pairs, then among blocks by binary search."""
     length, where = rows.length, rows.access.table.device
     block = ONE_BLOCK if length <= ONE_BLOCK else BLOCK
-    blocks = out.pointer if out and length <= block else workspace(2 * length, rows.key_dtype, where)
+    blocks = into.pointer if into and length <= block else workspace(2 * length, rows.key_dtype, where)
     launch_on_rows(
         gems_rank_sort_kernel,
         ceil_div(length, OWN),
@@ -36,7 +36,7 @@ def plan_rank_sort(rows: Rows, out: Operand | None = None) -> Sorted:
     )
     if length <= block:
         return Sorted(blocks, blocks + length)
-    merged = out.pointer if out else workspace(2 * length, rows.key_dtype, where)
+    merged = into.pointer if into else workspace(2 * length, rows.key_dtype, where)
     launch(
         gems_rank_sort_merge_kernel,
         ceil_div(length, MERGED_ROWS),
