@@ -77,6 +77,13 @@ def test_all_products_share_a_row():
     assert {name: cost.calls for name, cost in costs.items()} == {"matrix products": 2}
 
 
+def test_fused_calls_are_no_matrix_products():
+    x, index = data((5, 4)), indices(5, (9,))
+    events = profile.events_of(lambda: flag_gems.fused.gather_reduce(x, index, index, 5))
+    assert "flag_gems::reduced_edges" in {event.name for event in events}
+    assert not profile.costs_in(events, ["linear", "gather_reduce"], steps=1)
+
+
 def test_without_a_gpu_it_says_that_it_cannot_time(step, monkeypatch):
     monkeypatch.setattr(device, "GPU_COUNT", 0)
     monkeypatch.setattr(device, "why_unavailable", lambda: None)

@@ -13,7 +13,7 @@ from .result import Cost
 PRODUCTS = "matrix products"
 _PRODUCT_NAMES = {row.function.__name__ for row in REGISTRY if row.dispatch_keys == SPARSE}
 _FUNCTIONS = {f"aten::{name}": name for name in NAMES}
-_SHORTCUTS = {f"flag_gems::{shortcut.planner.function.__name__}" for shortcut in SHORTCUTS}
+_PRODUCT_SHORTCUTS = {f"flag_gems::{row.planner.function.__name__}" for row in SHORTCUTS if row.key in SPARSE}
 
 
 def events_of(run: Callable[[], object]) -> list[Any]:
@@ -26,7 +26,7 @@ def costs_in(events: Iterable[Any], reached: Collection[str], steps: int) -> dic
     """Of the `reached` functions. One inside another counts as part of that, since the sides nest them differently."""
     rows = {f"aten::{name}": name for name in reached}
     if _PRODUCT_NAMES.intersection(reached):
-        rows |= dict.fromkeys([*[f"aten::{name}" for name in _PRODUCT_NAMES], *_SHORTCUTS], PRODUCTS)
+        rows |= dict.fromkeys([*[f"aten::{name}" for name in _PRODUCT_NAMES], *_PRODUCT_SHORTCUTS], PRODUCTS)
     costs: dict[str, Cost] = defaultdict(Cost)
     for event in events:
         if event.name in rows and not any(outer.name in rows for outer in _enclosing(event)):
