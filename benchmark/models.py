@@ -60,6 +60,12 @@ def language_model(kind, vocabulary, width, layers, batch, length, dtype=torch.f
     return Task(model, lambda: model(tokens, labels=tokens).loss)
 
 
+def compile_without_threads(function):
+    """Worker threads would keep our entries in the dispatcher while native is timed."""
+    settings = {"options": {"compile_threads": 1}} if flag_gems.device == "cuda" else {"backend": "eager"}
+    return torch.compile(function, dynamic=False, **settings)
+
+
 def graph_network(kind, nodes, edges, width, classes=8):
     """`kind` names a model of PyTorch Geometric. The number of edges that arrive at a node is skewed.
 
@@ -78,12 +84,7 @@ def graph_network(kind, nodes, edges, width, classes=8):
     def loss(run, *graph):
         return functional.cross_entropy(run(features, *graph), labels)
 
-    @functools.cache
-    def compiled():
-        # Worker threads would keep our entries in the dispatcher while native is timed.
-        settings = {"options": {"compile_threads": 1}} if flag_gems.device == "cuda" else {"backend": "eager"}
-        return torch.compile(model, dynamic=False, **settings)
-
+    compiled = functools.cache(lambda: compile_without_threads(model))
     adjacency = functools.cache(lambda: to_torch_csr_tensor(graph.flip(0), weights, (nodes, nodes)))
     forms = {"compiled": lambda: loss(compiled(), graph, weights)}
     if kind != "GAT":  # which has no sparse product to use

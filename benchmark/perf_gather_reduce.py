@@ -9,9 +9,10 @@ import flag_gems
 from flag_gems.dispatch.contexts import is_open
 
 from .cases import Case, randint, randn, zipf
+from .models import compile_without_threads
+from .perf_scatter import GRAPH
 
-ARXIV = 169_343, 2_315_598
-SHAPES = [(*ARXIV, 128, 1, False), (*ARXIV, 128, 1, True), (*ARXIV, 256, 4, False), (5000, 60_000, 32, 1, False)]
+SHAPES = [(*GRAPH, 128, 1, False), (*GRAPH, 128, 1, True), (*GRAPH, 256, 4, False), (5000, 60_000, 32, 1, False)]
 
 
 def written_out(x, src, dst, size, weight, reduce):
@@ -44,8 +45,7 @@ def test_gather_reduce(bench, reduce):
         pairs = torch.stack([randint(nodes, edges), (zipf if skewed else randint)(nodes, edges)])
         arguments = x, randn(edges, heads, dtype=dtype), pairs, grad
         torch.compiler.reset()
-        layer = torch.compile(written_out, dynamic=False, options={"compile_threads": 1})  # threads keep us registered
-        compiled = Case(functools.partial(step, layer, reduce), arguments)
+        compiled = Case(functools.partial(step, compile_without_threads(written_out), reduce), arguments)
         settings = {"note": "Zipf" if skewed else "", "shows_memory": True, "forms": {"compiled": compiled}}
         return Case(functools.partial(step, by_side, reduce), arguments, **settings)
 

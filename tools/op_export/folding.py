@@ -4,7 +4,7 @@ import ast
 
 # Conditions, and calls that stand alone, by their source.
 KNOWN = {
-    "where.type != device": False,  # upstream registers for one device
+    "data.device.type != device": False,  # upstream registers for one device
     "suits_radix_sort(rows.length, card)": False,
     "into is not None": False,
     "stale is not None": False,

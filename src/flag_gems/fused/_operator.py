@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops._common.checks import INDEX_DTYPES
-from ..ops._common.edges import REDUCTIONS
+from ..ops._common.checks import check_index_dtype, check_same_device
+from ..ops._common.edges import NAME
 from ._differentiable import reduce_edges
 from ._primitives import LIBRARY
+
+REDUCTIONS = "sum", "mean", "amax", "amin"
 
 
 def gather_reduce(
@@ -43,16 +45,13 @@ def _decomposition(
 def _check(x: Tensor, src: Tensor, dst: Tensor, size: int, weight: Tensor | None, reduce: str) -> None:
     if reduce not in REDUCTIONS:
         raise RuntimeError(f"gather_reduce(): reduce must be one of {', '.join(REDUCTIONS)}, but is {reduce!r}")
+    check_same_device(NAME, x, src, dst, weight)
     for tensor in (x, src, dst) if weight is None else (x, src, dst, weight):
-        if tensor.device != x.device:
-            found = f"{x.device} and {tensor.device}"
-            raise RuntimeError(f"gather_reduce(): Expected all tensors to be on the same device, but found {found}")
         if tensor.layout != torch.strided or tensor.is_complex() or not tensor.dim():
             found = f"{tensor.layout} {tensor.dtype} of shape {list(tensor.shape)}"
             raise RuntimeError(f"gather_reduce(): expected dense, real tensors with a dimension, but got {found}")
     for index in src, dst:
-        if index.dtype not in INDEX_DTYPES:
-            raise RuntimeError(f"gather_reduce(): Expected dtype int32/int64 for index, but got {index.dtype}")
+        check_index_dtype(NAME, index)
     if (src.dim(), dst.dim()) != (1, 1):
         raise IndexError(f"gather_reduce(): src and dst must be vectors, but are {list(src.shape)}, {list(dst.shape)}")
     _require(src.shape[0] == dst.shape[0], "src and dst must be equally long, but have {} and {}", src, dst)

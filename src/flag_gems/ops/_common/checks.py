@@ -25,15 +25,19 @@ def check_operands(name: str, data: Operand, *others: Operand | None) -> None:
 
 def check_tensors(name: str, data: Any, *others: Any) -> None:
     """All tensors, or operands, share a device, and our kernels cover that device and the data's dtype."""
+    check_same_device(name, data, *others)
+    if data.device.type != device:
+        raise UnsupportedError(f"{data.device.type} tensors")
+    if data.dtype not in TYPE_NUMBERS:
+        raise UnsupportedError(f"{data.dtype} data")
+
+
+def check_same_device(name: str, data: Any, *others: Any) -> None:
     where = data.device
     for other in others:
         if other is not None and other.device != where:
             message = f"{name}(): Expected all tensors to be on the same device, but found {where} and {other.device}"
             raise note_rejection(RuntimeError(message))
-    if where.type != device:
-        raise UnsupportedError(f"{where.type} tensors")
-    if data.dtype not in TYPE_NUMBERS:
-        raise UnsupportedError(f"{data.dtype} data")
 
 
 def wrap_dim(dim: int, inp: Operand) -> int:
@@ -43,7 +47,7 @@ def wrap_dim(dim: int, inp: Operand) -> int:
     return int(dim) % rank
 
 
-def check_index_dtype(name: str, index: Operand, error: type[Exception] = RuntimeError) -> None:
+def check_index_dtype(name: str, index: Operand | torch.Tensor, error: type[Exception] = RuntimeError) -> None:
     if index.dtype not in INDEX_DTYPES:
         raise error(f"{name}(): Expected dtype int32/int64 for index, but got {index.dtype}")
 

@@ -16,7 +16,7 @@ from .checks import is_deterministic
 # so that the operators without one are exported without its kernels.
 Reduce = Callable[[Access, bool], None] | str | None
 
-_KINDS = {"sum": "add", "mean": "add", "prod": "multiply", "amax": "max", "max": "max", "amin": "min", "min": "min"}
+KINDS = {"sum": "add", "mean": "add", "prod": "multiply", "amax": "max", "max": "max", "amin": "min", "min": "min"}
 
 
 def plan_combining(access: Access, reduce: Reduce, alpha: Int64 | None = None) -> None:
@@ -27,8 +27,8 @@ def plan_combining(access: Access, reduce: Reduce, alpha: Int64 | None = None) -
 
 
 def reduction_named(reduce: str, include_self: bool, dtype: torch.dtype) -> Reduce:
-    if reduce not in _KINDS:
+    if reduce not in KINDS:
         raise RuntimeError(f"reduce argument must be either sum, prod, mean, amax or amin, got {reduce}")
     if reduce == "mean" and dtype == torch.bool:
         raise UnsupportedError("a mean of torch.bool data")
-    return functools.partial(plan_reduce, Reduction(_KINDS[reduce], reduce == "mean", bool(include_self)))
+    return functools.partial(plan_reduce, Reduction(KINDS[reduce], reduce == "mean", bool(include_self)))

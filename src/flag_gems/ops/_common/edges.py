@@ -21,10 +21,10 @@ from ...runtime.operand import Operand
 from ...runtime.sizes import gcd, maximum
 from ...runtime.tracing import INT32_LIMIT, as_contiguous, new, reshaped, workspace, zeroed
 from .checks import FLOATS, check_indexable, check_operands
+from .combining import KINDS
 from .slices import access_slices
 
 NAME = "gather_reduce"
-REDUCTIONS = {"sum": "add", "mean": "add", "amax": "max", "amin": "min"}
 
 # The planners' parameters, as a schema has them.
 _TIES = "Tensor? at_src, Tensor? src_weight, Tensor? at_dst, Tensor? dst_weight"
@@ -85,7 +85,7 @@ def reduced_edges(
     terms = values._replace(shape=(edges, heads * columns), strides=(0, 1))
     rows = Rows.of(access_slices(table, 0, dst, terms), fresh=True, widest=widest)
     gather = RowGather(values, via, None, weights, heads, sides)
-    plan_segmented_reduce(rows, REDUCTIONS[reduce], mean=reduce == "mean", gather=gather, known=Sorted.of(by_dst))
+    plan_segmented_reduce(rows, KINDS[reduce], mean=reduce == "mean", gather=gather, known=Sorted.of(by_dst))
     return out
 
 
