@@ -74,6 +74,7 @@ def call_operators(dtype):
         ops.scatter_reduce_(table, 0, index(32, 64).contiguous(), src, "mean")
     if dtype.is_floating_point:
         ops.embedding_dense_backward(empty(1, 64).expand(5000, 64), index(5000), 2**17, 0, True)
+        ops.index_put_(empty(9, 999), [index(2**11)], empty(2**11, 999), True)
         multiply_blocks(dtype)
         pool_bags(dtype)
         reduce_edges(dtype)

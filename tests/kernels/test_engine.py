@@ -6,6 +6,7 @@ import torch
 import flag_gems
 from flag_gems.kernels.gather.read import plan_read
 from flag_gems.kernels.scatter import key_scan, segmented_reduce, update, winners, write
+from flag_gems.kernels.scatter import reduce as reductions
 from flag_gems.kernels.sort import choice, rank_sort
 from flag_gems.kernels.sort.radix_sort import plan_radix_sort
 from flag_gems.kernels.sort.rows import Rows
@@ -133,6 +134,28 @@ def test_runs_across_groups_chunks_and_levels(law, count, name, launches, replan
             getattr(torch.Tensor, name), data((40, 5)), 0, LAWS[law](40, count)[:, None].expand_as(src), src
         )
     assert launches.kernels.count("gems_segmented_reduce_kernel") == (1 if count <= 32 else 2 if count <= 512 else 3)
+
+
+@pytest.mark.parametrize(
+    ("shape", "count", "reduce", "dtype"),
+    [
+        ((1, 9, 67), 150, "sum", torch.bfloat16),
+        ((1, 40, 1), 150, "amax", torch.float32),
+        ((3, 9, 23), 150, "mean", torch.float32),
+        ((2, 2, 33), 1, "sum", torch.int64),
+    ],
+)
+@pytest.mark.sanitize
+def test_sorted_rows_with_their_columns_spread(shape, count, reduce, dtype, launches, replan):
+    for module in update, reductions:
+        replan.setattr(module, "choose_strategy", lambda *_: "sorted")
+    replan.setattr(update, "scanning_pays", lambda *_: False)
+    replan.setattr(segmented_reduce, "spreading_pays", lambda *_: True)
+    replan.setattr(segmented_reduce, "FINAL_STEPS", 1)
+    src = data((shape[0], count, shape[2]), dtype, limit=1)
+    index = LAWS["skewed"](shape[1], count)[:, None].expand_as(src)
+    assert_like_native(torch.Tensor.scatter_reduce_, data(shape, dtype), 1, index, src, reduce)
+    assert launches[-1].arguments["spread_width"] == shape[0] * shape[2]
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.int64, torch.bfloat16])

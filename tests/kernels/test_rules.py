@@ -139,7 +139,8 @@ def test_a_large_gradient_of_whole_sectors_is_not_fused():
 
 
 def split(rows, width, dtype=f32):
-    return segmented_reduce.choose_split(rows, Rows.of(slices(9, rows, width, dtype=dtype)), H100, first=True)
+    sorted_rows = Rows.of(slices(9, rows, width, dtype=dtype))
+    return segmented_reduce.choose_split(rows, sorted_rows, H100, width // sorted_rows.vector, first=True)
 
 
 def test_one_group_walks_few_rows_only_if_their_columns_fill_the_card():

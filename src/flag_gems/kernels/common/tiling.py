@@ -22,7 +22,10 @@ THREADS = 256
 STEPS = 4
 SMALL = 1024  # positions for each SM; up to here, the time is one thread's latency
 SECTOR_BYTES = 32
+SHORTEST_RUN = 8  # of a read's result, whose rows need not start at a sector
 LONG_LINE = 16  # tiles
+MOST_LINES = 8
+CACHE_SHARE = 3  # with lines that filled half of the L2 cache, scattered indices took 30% longer
 # Up to this rank, axes that vanish are replaced by padding, so that a length of 1 needs no kernel of its own.
 STEADY_RANK = 4
 
@@ -99,12 +102,12 @@ def _choose_patch(access: Access, axes: list[Axis], reads: bool, strip: int, lin
 
     in_table = min(range(len(axes)), key=lambda k: axes[k].table or access.step)
     in_values = min(range(len(axes)), key=lambda k: axes[k].pace)
-    # Such a read would finish a sector's width of its result at a time, for picks that are neighbours only by chance.
-    is_scattered = reads and axes[in_values].has_own_indices and not axes[in_table].table
+    # Where either axis has indices of its own, a patch's picks are neighbours in the table only by chance.
+    is_scattered = reads and (axes[in_values if not axes[in_table].table else in_table].has_own_indices)
     if in_table != in_values and not is_scattered:
         # Writes must fill whole sectors; reads share theirs through the L1 cache.
         written, read = (in_values, in_table) if reads else (in_table, in_values)
-        run = SECTOR_BYTES // access.table.dtype.itemsize
+        run = max(SECTOR_BYTES // access.table.dtype.itemsize, SHORTEST_RUN if reads else 1)
         return extent(written, run), extent(read, THREADS // run)
     first, picks = axes[0], [k for k, axis in enumerate(axes) if not axis.table]
     if picks and first.has_own_indices and 0 < 2 * strip <= first.size:

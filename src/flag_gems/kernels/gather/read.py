@@ -1,18 +1,35 @@
 """Reads by index: values[position] = table[position, index]."""
 
+import math
+
 import triton
 import triton.language as tl
 
+from ...runtime.device import hardware
 from ...runtime.scalars import BITS
+from ...runtime.sizes import floor_pow2, minimum
 from ...runtime.tracing import launch
 from ..common.access import Access, assert_in_bounds, look_up, offset_of, vectors
-from ..common.tiling import tile, tile_position
+from ..common.tiling import CACHE_SHARE, MOST_LINES, Tiling, tile, tile_position
 
 STRIP = 32  # columns; more would push each other's rows out of the L1 cache
+L1_BYTES = 128 << 10  # what stays in that cache while the indices and the result stream through
+
+
+def tile_read(access: Access) -> Tiling:
+    """Strips keep the table in a cache, and several lines at once keep their shared indices there."""
+    cached, itemsize = hardware(access.table.device).cache_bytes // CACHE_SHARE, access.table.dtype.itemsize
+    line_bytes = itemsize * math.prod([index.bound for index in access.indices])
+    strips_help = STRIP * line_bytes <= L1_BYTES or access.destinations * itemsize > cached
+    index_bytes = access.positions // access.width * access.indices[0].pointer.dtype.itemsize
+    lines = 1
+    if access.width > 1 and index_bytes > cached // 4 and line_bytes > L1_BYTES:
+        lines = minimum(floor_pow2(cached // line_bytes), MOST_LINES)
+    return tile(access, reads=True, strip=STRIP if strips_help else 0, lines=lines)
 
 
 def plan_read(access: Access) -> None:
-    tiling = tile(access, reads=True, strip=STRIP)
+    tiling = tile_read(access)
     table, values = access.cast(BITS[access.table.dtype.itemsize])
     launch(
         gems_read_by_index_kernel,

@@ -33,6 +33,7 @@ MOST_TERMS = 16  # for a thread; more would save little of the work that its sta
 WIDEST_STRIP, NARROWEST_STRIP = 32, 4
 SHORT_RUN = 8  # neighbouring terms that one thread may take, so that fewer threads collide
 TERMS_A_SLOT = 2  # that each copy should take in
+TERMS_A_COPY = 4
 LAUNCH_TERMS = 8  # that a thread adds in the time of a second launch
 SPEEDUP = 4  # of adds in shared memory over atomics in the L2 cache
 MANY_REPEATS = 16
@@ -121,7 +122,9 @@ def choose_tile(access: Access, mean: bool, old: str) -> Tile | None:
         return None
 
     # A strip is as wide as leaves room for a full SM, and enough tiles for the card; but it should fill a sector.
-    wanted = minimum(room // 2 // column_bytes, lines * columns // card.sms, WIDEST_STRIP)
+    has_copies = not mean and old == "kept" and dtype == access.table.dtype  # only those can finish with atomics
+    copies = maximum(along.size // (TERMS_A_COPY * index.bound), 1) if has_copies and columns > WIDEST_STRIP else 1
+    wanted = minimum(room // 2 // column_bytes, copies * lines * columns // card.sms, WIDEST_STRIP)
     strip = floor_pow2(minimum(maximum(wanted, SECTOR_BYTES // access.table.dtype.itemsize), room // column_bytes))
     if columns < 2 * strip and columns * column_bytes <= room:
         strip = columns
@@ -138,7 +141,7 @@ def choose_tile(access: Access, mean: bool, old: str) -> Tile | None:
     else:
         tile = tile._replace(lines=minimum(spare, lines), strip=strip)
     tile = tile._replace(lanes=threads // (tile.lines * tile.strip), threads=threads)
-    if mean or old != "kept" or dtype != access.table.dtype:  # only a plain sum can be finished with atomics
+    if not has_copies:
         return tile
     resident = minimum(RESIDENT // threads, room // (tile.lines * tile.strip * column_bytes))
     most = along.size // maximum(TERMS_A_SLOT * index.bound, 2 * DEPTH * tile.lanes)

@@ -115,6 +115,14 @@ def fusing_pays(sums: Sums, tile: Tile, card: Hardware) -> bool:
     segments = ceil_div(bound, tile.segment)
     if not tile.shared and sums.columns > tile.strip and not sums.is_small:
         return False  # strips fill memory more slowly than one sweep does
+    has_ragged_strips = sums.columns > tile.strip and sums.columns * sums.dtype.itemsize % SECTOR_BYTES
+    if (
+        has_ragged_strips
+        and tile.strip * sums.dtype.itemsize <= SECTOR_BYTES
+        and 4 * count <= bound
+        and not sums.is_small
+    ):
+        return False  # two programs would write each sector, which few terms don't make up for
     is_thin = tile.lines * tile.segment * minimum(tile.strip, sums.columns) < LEAST_FILL * tile.threads
     if is_thin and tile.programs(sums) * tile.threads > RESIDENT * card.sms:
         return False  # most threads would have nothing to write

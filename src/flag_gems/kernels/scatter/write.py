@@ -17,11 +17,9 @@ from ..common.atomics import add_atomically, update_by_swapping, update_extreme
 from ..common.dtypes import from_bits, widen
 from ..common.duplicates import merge_duplicates
 from ..common.pdl import launch_dependents, wait_for_primary
-from ..common.tiling import STEPS, Tiling, tile, tile_position
+from ..common.tiling import CACHE_SHARE, MOST_LINES, STEPS, Tiling, tile, tile_position
 
 STRIP_BYTES = 2048  # at least, or else the atomics of a hot row would queue at too few cache lines
-MOST_LINES = 8
-CACHE_SHARE = 3  # with lines that filled half of the L2 cache, scattered indices took 30% longer
 NARROW = 32  # lanes for each pick, up to which one hot index holds up the whole call
 FEW_PICKS = 4096  # up to here, no queue at one address lasts long
 
