@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from . import fused, ops, runtime, testing, utils
+from . import patches as _patches  # noqa: F401
 from . import registry as _registry
 from .comparison.timing import compare
 from .dispatch.aliases import index_select_backward, take_out

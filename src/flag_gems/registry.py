@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .ops._common import edges
+from .ops._common import compressed, edges
 from .ops._common.factors import new_product
 from .ops.bsr import addmm, addmm_, baddbmm, baddbmm_, bmm, linear, matmul, mm
+from .ops.csr import _sparse_mm_reduce_impl, _sparse_mm_reduce_impl_backward, sparse_sampled_addmm
 from .ops.embedding import embedding, embedding_backward, embedding_dense_backward
 from .ops.embedding_bag import (
     _embedding_bag,
@@ -127,9 +128,25 @@ PLAIN: tuple[Row, ...] = ()
 
 REGISTRY = (*PLANNED, *PLAIN)
 
-# These serve autograd functions that are Python's: those of `matmul` and `linear`, and of `fused.gather_reduce`.
+# Only contexts reach these. They take or return sparse tensors, for which samples and exports have no form.
+UNPUBLISHED = (
+    Row("sparse_sampled_addmm", sparse_sampled_addmm, SPARSE),
+    Row("_sparse_mm_reduce_impl", _sparse_mm_reduce_impl, SPARSE),
+    Row("_sparse_mm_reduce_impl_backward", _sparse_mm_reduce_impl_backward, SPARSE),
+)
+
+# Further names for filters and reports, each with the operators whose exclusion turns it off too.
+EXTENSIONS = {
+    **{row.overload: {"mm"} for row in UNPUBLISHED},
+    "torch_compile": {"index", "_index_put_impl_", "scatter_add"},
+    "torch_geometric": {"index_select", "scatter_add_", "scatter_reduce_"},
+}
+
+# These serve callers in Python: `matmul`, `linear`, the unpublished operators and `fused.gather_reduce`.
 SHORTCUTS = (
     Shortcut(new_product, "(str name, Tensor left, Tensor right, Tensor? bias) -> Tensor", *SPARSE),
+    Shortcut(compressed.sampled_dots, compressed.SAMPLED, *SPARSE),
+    Shortcut(compressed.reduced_rows, compressed.REDUCED, *SPARSE),
     Shortcut(edges.sorted_edges, f"({edges.SORTED}) -> Tensor", *BACKEND),
     Shortcut(edges.resorted_edges, f"({edges.SORTED}, Tensor earlier) -> Tensor", *BACKEND),
     Shortcut(edges.reduced_edges, f"({edges.REDUCED}) -> Tensor", *BACKEND),

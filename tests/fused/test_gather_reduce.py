@@ -109,7 +109,7 @@ def test_a_node_whose_edges_span_chunks(reduce, launches, replan):
     replan.setattr(segmented_reduce, "FINAL_STEPS", 1)
     x, src, dst, size, weight = graph((2, 64), (2,), edges=300)
     strictly(x, src, dst.where(dst > 5, 3), size, weight, reduce)
-    assert launches.kernels[3:5] == ["gems_segmented_reduce_kernel"] * 2
+    assert launches.kernels[2:4] == ["gems_segmented_reduce_kernel"] * 2
 
 
 @pytest.mark.parametrize("sort", ["merge", "radix", "two passes", "torch"])

@@ -29,7 +29,8 @@ def test_layers_and_their_gradients_sort_once_in_each_direction(launches):
         out = gather_reduce(out, pairs[0], pairs[1], 9)
     out.sum().backward()
     passes = [call for call in launches if call.variant.kernel.__name__ == "gems_radix_move_kernel"]
-    assert [call.arguments["stale"] is None for call in passes] == [True, False, False] * 2
+    assert len(kept()) == 2
+    assert [call.arguments["stale"] is None for call in passes] == [False] * 6
 
 
 @pytest.mark.sanitize

@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
 from flag_gems import registry as ops
-from flag_gems.ops._common import edges
+from flag_gems.ops._common import compressed, edges
 from flag_gems.runtime import device, executor
 from flag_gems.runtime.compat import compiler, cuda, driver
 from flag_gems.runtime.fallback import UnsupportedError
@@ -100,10 +100,13 @@ def reduce_edges(dtype):
     x, weight = torch.empty(9, 4, 32, dtype=dtype), torch.empty(len(index), 4, dtype=dtype)
     by_dst = edges.sorted_edges(index, 9)
     if device.INTERPRETER.smem_bytes:
-        edges.resorted_edges(index, 9, by_dst)
+        edges.resorted_edges(index, 9, by_dst.new_empty(3, len(index)))
     ties = (x, weight, x, None) if dtype == torch.bfloat16 else (None,) * 4
     edges.reduced_edges(x, weight, index, index, by_dst, 9, "sum", *ties)
-    edges.dotted_edges(x, x, index, index, *ties)
+    edges.dotted_edges(x, x, index, index, by_dst, *ties)
+    sparse = torch.sparse_csr_tensor(index[:10], index, weight[:, 0].contiguous(), (9, 9), check_invariants=False)
+    ops.addmm(x.flatten(1), sparse.t(), x.flatten(1), beta=2, alpha=2)
+    compressed.reduced_rows(sparse, x.flatten(1), "amax", dtype == torch.float32)
 
 
 def multiply_blocks(dtype):

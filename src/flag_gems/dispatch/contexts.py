@@ -13,7 +13,8 @@ from ..registry import NAMES, REGISTRY
 from ..runtime import device, native
 from ..runtime.build import POLL_SECONDS
 from ..runtime.compat import dispatcher
-from .filters import Filter, read_filter, select
+from .adapters import Adapters
+from .filters import KNOWN, Filter, read_filter, select
 from .guarded_exit import GuardedExit, end_with
 from .overrides import Overrides
 from .recording import Recording, record_to
@@ -96,7 +97,7 @@ def only_enable(
     names = read_filter(include, "include")
     if not names:
         warnings.warn("only_enable() was given no operators, so it enables none.", stacklevel=2)
-    _replace_enabled(use_gems(exclude=set(NAMES) - names, record=record, once=once, path=path))
+    _replace_enabled(use_gems(exclude=NAMES, include=names & KNOWN, record=record, once=once, path=path))
 
 
 def disable() -> None:
@@ -206,6 +207,7 @@ _standing_recordings: list[Recording] = []
 _enabled_tally = Tally()
 _overrides = Overrides(is_strict)
 _lock = _overrides.entries.lock
+adapters = Adapters(_lock)
 
 
 def can_run_kernels() -> bool:
@@ -266,7 +268,8 @@ def _apply() -> None:
         names, strict = _names_in_force() | names, any(context._strict for context in contexts)
         recordings = [*recordings, *[context._recording for context in contexts if context._recording]]
     record_to(recordings)
-    _overrides.switch(names, strict, in_python=bool(recordings))
+    adapters.switch(names)
+    _overrides.switch(names.difference(adapters.names), strict, in_python=bool(recordings))
 
 
 @functools.cache

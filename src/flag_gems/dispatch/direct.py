@@ -48,9 +48,15 @@ def publish(function: Callable[P, R]) -> Callable[P, R]:
     row = next(row for row in REGISTRY if row.function is function)
     implementation = row.implementation
     routes: dict[tuple[Any, ...], _Route] = {}
+    packet, keywords = getattr(torch.ops.aten, name), _keywords_of(name)
+    defaults = {key: parameter.default for key, parameter in inspect.signature(function).parameters.items()}
 
     @functools.wraps(function)
     def public(*args: P.args, **kwargs: P.kwargs) -> R:
+        if torch.compiler.is_dynamo_compiling():  # the compiler then treats it as it does PyTorch's own call
+            given = dict(zip(defaults, args, strict=False)) | kwargs
+            positional = [given.get(key, default) for key, default in defaults.items() if key not in keywords]
+            return packet(*positional, **{key: given[key] for key in keywords if given.get(key) is not None})
         form = (*map(type, args), *kwargs, *map(type, kwargs.values()))
         route = routes.get(form) or _route_of(function, args, kwargs)
         if route.overload:
@@ -65,7 +71,7 @@ def publish(function: Callable[P, R]) -> Callable[P, R]:
                 except Exception as error:
                     if not (isinstance(error, UnsupportedError | DecomposeError) or is_rejection(error)):
                         raise
-        operator = route.overload or getattr(torch.ops.aten, name)
+        operator = route.overload or packet
         return contexts.call_turned_on(name, operator, *route.arguments(args, kwargs))
 
     dispatcher.hide_from_compile(public)
@@ -83,10 +89,17 @@ def bsr_dense_mm(bsr: Tensor, dense: Tensor, out: Tensor | None = None) -> Tenso
 ops.bsr_dense_mm = bsr_dense_mm  # type: ignore[attr-defined]
 
 
+def _keywords_of(name: str) -> tuple[str, ...]:
+    """The parameters that some overload takes only by name."""
+    packet = getattr(torch.ops.aten, name)
+    return tuple(
+        {key: 0 for overload in packet.overloads() for key in dispatcher.keyword_names(getattr(packet, overload))}
+    )
+
+
 def _route_of(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Route:
-    signature, packet = inspect.signature(function), getattr(torch.ops.aten, function.__name__)
+    signature, keywords = inspect.signature(function), _keywords_of(function.__name__)
     given = signature.bind(*args, **kwargs).arguments
-    keywords = {name for overload in packet.overloads() for name in dispatcher.keyword_names(getattr(packet, overload))}
     places = [(place, name, item.default) for place, (name, item) in enumerate(signature.parameters.items())]
     route = _Route(
         None,

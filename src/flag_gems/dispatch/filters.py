@@ -9,25 +9,27 @@ from pathlib import Path
 
 import yaml
 
-from ..registry import NAMES
+from ..registry import EXTENSIONS, NAMES
 
 Filter = str | os.PathLike[str] | Iterable[str] | None
 
+KNOWN = frozenset((*NAMES, *EXTENSIONS))
 MOST_NAMES_IN_A_WARNING = 10
 
 
 def select(include: Filter, exclude: Filter) -> frozenset[str]:
     """A non-empty `include` wins over `exclude`."""
     if included := read_filter(include, "include"):
-        return frozenset(NAMES) & included
-    return frozenset(NAMES) - read_filter(exclude, "exclude")
+        return KNOWN & included
+    excluded = read_filter(exclude, "exclude")
+    return KNOWN - excluded - {name for name, operators in EXTENSIONS.items() if operators & excluded}
 
 
 def read_filter(given: Filter, kind: str) -> frozenset[str]:
     if given is None:
         return frozenset()
     if given == "default":
-        return frozenset(NAMES if kind == "include" else ())
+        return frozenset(KNOWN if kind == "include" else ())
     if isinstance(given, str | os.PathLike):
         names = _read_file(Path(given).expanduser(), kind)
     elif isinstance(given, Iterable):
@@ -48,7 +50,7 @@ def _read_file(path: Path, kind: str) -> list[str]:
         text = raw.decode("utf-16" if raw.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig", errors="replace")
         content, tree = yaml.safe_load(text.expandtabs()), yaml.compose(text.expandtabs(), yaml.SafeLoader)
     except OSError as error:
-        hint = f" (to name one operator, pass [{str(path)!r}])" if str(path) in NAMES else ""
+        hint = f" (to name one operator, pass [{str(path)!r}])" if str(path) in KNOWN else ""
         raise type(error)(f"Cannot read the operator list {path}: {error.strerror}{hint}") from None
     except yaml.YAMLError as error:
         raise ValueError(f"The operator list {path} is not valid YAML: {error}") from None
@@ -73,10 +75,10 @@ def _read_file(path: Path, kind: str) -> list[str]:
 
 def _warn_of_unknown(names: list[str], kind: str) -> None:
     """One warning for all, since a list written for upstream can name hundreds of operators that we lack."""
-    unknown = [name for name in dict.fromkeys(names) if name not in NAMES]
+    unknown = [name for name in dict.fromkeys(names) if name not in KNOWN]
     if not unknown:
         return
-    nearest = {name: difflib.get_close_matches(name.lower(), NAMES, n=1) for name in unknown}
+    nearest = {name: difflib.get_close_matches(name.lower(), KNOWN, n=1) for name in unknown}
     unknown.sort(key=lambda name: not nearest[name])
     shown = [
         f"{name!r} (did you mean {nearest[name][0]!r}?)" if nearest[name] else repr(name)

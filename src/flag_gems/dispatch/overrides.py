@@ -6,13 +6,16 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from ..registry import NAMES, PLANNED, REGISTRY, SHORTCUTS, Row
+from ..registry import PLANNED, REGISTRY, SHORTCUTS, UNPUBLISHED, Row
 from ..runtime.compat import dispatcher
 from ..runtime.entries import IN_PYTHON, OFF, ON, Entries, Entry
 from ..runtime.fallback import REJECTED, DecomposeError, UnsupportedError, is_rejection, reason_of
 from ..runtime.native import Planned
 from . import counts
 from .composites import entries_around_autograd
+
+ROWS = (*REGISTRY, *UNPUBLISHED)
+NAMES = tuple(dict.fromkeys(row.function.__name__ for row in ROWS))
 
 
 class FallbackError(RuntimeError):
@@ -61,7 +64,7 @@ class Overrides:
         return tuple([entry for name in NAMES if name in names for entry in self._entries_of(name)])
 
     def _new_entries(self, name: str) -> list[Entry]:
-        return [entry for row in REGISTRY if row.function.__name__ == name for entry in self._entries_for(row)]
+        return [entry for row in ROWS if row.function.__name__ == name for entry in self._entries_for(row)]
 
     def _entries_for(self, row: Row) -> list[Entry]:
         function, name, overload = row.implementation, row.function.__name__, dispatcher.overload_named(row.overload)

@@ -39,7 +39,9 @@ def reduce_edges(
 
 
 def dot_edges(left: Tensor, right: Tensor, src: Tensor, dst: Tensor, ties: Ties) -> Tensor:
-    return (_unfused if is_transforming() else _primitives).dotted_edges(left, right, src, dst, *ties)
+    if is_transforming():
+        return _unfused.dotted_edges(left, right, src, dst, None, *ties)
+    return _primitives.dotted_edges(left, right, src, dst, sorted_edges(src, left.shape[0]), *ties)
 
 
 def _save_reduction(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -62,15 +64,18 @@ def _reduction_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 def _sharers(grad: Tensor, src: Tensor, dst: Tensor, nodes: int, ties: Ties) -> Tensor:
     """Among how many terms each gradient of a mean or an extreme is divided."""
-    shape = (1, 1) if ties.at_dst is None else grad.shape[1:]
-    ones = torch.ones(shape, dtype=computed_in(grad.dtype), device=grad.device).expand(nodes, *shape)
-    terms = reduce_edges(ones, None, src, dst, grad.shape[0], ties=ties)
+    size, dtype = grad.shape[0], computed_in(grad.dtype)
+    if ties.at_dst is None:
+        keys = (_unfused.sorted_edges if is_transforming() else sorted_edges)(dst, size)[0]
+        starts = torch.searchsorted(keys, torch.arange(size + 1, dtype=keys.dtype, device=keys.device))
+        return starts.diff().clamp_(min=1).to(dtype)[:, None, None]
+    ones = torch.ones(grad.shape[1:], dtype=dtype, device=grad.device).expand(nodes, *grad.shape[1:])
     # As in scatter_reduce, an extreme of 0 also ties with the zero that it replaced.
-    return terms.clamp_(min=1) if ties.at_dst is None else terms.add_(ties.at_dst == 0)
+    return reduce_edges(ones, None, src, dst, size, ties=ties).add_(ties.at_dst == 0)
 
 
 def _save_dots(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
+    ctx.save_for_backward(*inputs[:4], *inputs[5:])
 
 
 def _dots_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -78,7 +83,7 @@ def _dots_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     ties, (wants_left, wants_right, *_) = Ties(*saved), ctx.needs_input_grad
     to_left = reduce_edges(right, grad, dst, src, left.shape[0], ties=ties.reversed()) if wants_left else None
     to_right = reduce_edges(left, grad, src, dst, right.shape[0], ties=ties) if wants_right else None
-    return to_left, to_right, *[None] * 6
+    return to_left, to_right, *[None] * 7
 
 
 for _operator, _backward, _save in (

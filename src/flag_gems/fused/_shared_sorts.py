@@ -30,9 +30,11 @@ def sorted_edges(index: Tensor, size: int) -> Tensor:
     view = index.storage_offset(), index.shape, index.stride(), size, stream
     with _lock:  # it is taken out, since a sort that is interrupted leaves it in disorder
         earlier = _kept.get(storage, {}).pop(view, None)
+    if earlier is None:
+        earlier = index.new_full((3, len(index)), -1, dtype=torch.int32)
     found = _primitives.sort(index, size, earlier)
     with _lock:
-        views = _kept[storage] = _kept.pop(storage, {}) | {view: found}
+        views = _kept[storage] = _kept.pop(storage, {}) | {view: earlier}
         _drop_oldest(views, MOST_VIEWS)
         _drop_oldest(_kept, MOST_STORAGES)
     return found

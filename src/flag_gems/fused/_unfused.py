@@ -28,7 +28,9 @@ def reduced_edges(
     return out.scatter_reduce(0, index, terms, reduce, include_self=False).to(x.dtype)
 
 
-def dotted_edges(left: Tensor, right: Tensor, src: Tensor, dst: Tensor, *ties: Tensor | None) -> Tensor:
+def dotted_edges(
+    left: Tensor, right: Tensor, src: Tensor, dst: Tensor, _by_src: Tensor | None, *ties: Tensor | None
+) -> Tensor:
     terms = _where_tied(right.index_select(0, dst).to(computed_in(right.dtype)), src, dst, *ties)
     return (left.index_select(0, src) * terms).sum(-1).to(left.dtype)
 

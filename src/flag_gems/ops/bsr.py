@@ -1,4 +1,7 @@
-"""Matrix products in which one factor is a BSR or BSC tensor and the other is dense."""
+"""Matrix products in which one factor is a BSR or BSC tensor and the other is dense.
+
+`mm` and `addmm` also take CSR and CSC.
+"""
 
 import logging
 from typing import Any

@@ -15,6 +15,7 @@ from .scalars import bits_of
 from .sizes import Real
 
 BLOCK_LAYOUTS = (torch.sparse_bsr, torch.sparse_bsc)
+ELEMENT_LAYOUTS = (torch.sparse_csr, torch.sparse_csc)
 
 
 class Description(NamedTuple):
@@ -56,9 +57,9 @@ def _form(item: Any, inputs: list[int], tensors: list[Tensor]) -> tuple[Any, ...
 
 
 def _sparse_form(item: Tensor, inputs: list[int], tensors: list[Tensor]) -> tuple[Any, ...]:
-    if item.layout not in BLOCK_LAYOUTS:
+    if item.layout not in BLOCK_LAYOUTS + ELEMENT_LAYOUTS:
         return SparseOperand, item.layout, 0, [], False
-    by_row = item.layout == torch.sparse_bsr
+    by_row = item.layout in (torch.sparse_bsr, torch.sparse_csr)
     pattern = (item.crow_indices(), item.col_indices()) if by_row else (item.ccol_indices(), item.row_indices())
     inputs += item.shape
     parts = [_form(part, inputs, tensors) for part in (*pattern, item.values())]

@@ -82,7 +82,7 @@ class Operand(NamedTuple):
 
 
 class SparseOperand(NamedTuple):
-    """Only one with blocks has its shape and its parts."""
+    """Only a compressed one has its shape and its parts."""
 
     layout: torch.layout
     shape: tuple[int, ...] = ()

@@ -10,7 +10,7 @@ from ..common.access import assert_in_bounds, vector_of, vectors
 from ..common.dtypes import widen
 from ..common.ties import Side, are_tied, pointers_of
 
-BLOCK, LANES = 512, 32
+BLOCK, LANES = 256, 8  # with 32 lanes, rows of 128 floats took a third longer
 MOST_STEPS = 8  # wider rows get more lanes, or else a few of them would leave the card idle
 
 
@@ -22,10 +22,12 @@ def plan_row_dots(
     skipped: int,
     heads: int = 1,
     ties: tuple[Side, ...] = (),
+    order: Pointer | None = None,
 ) -> None:
     """`out` and both lists of `rows` are contiguous. Where the first list has `skipped`, the result is 0.
 
     A row has `heads` equal parts, each with its own product. With `ties`, a column counts only where they agree.
+    The pairs are taken in `order`, in which neighbours should share a row.
     """
     length, matrices = out.numel, [first, second, *[side.matrix for side in ties]]
     vector = int(gcd(vector_of(*matrices), first.shape[1] // heads))
@@ -40,6 +42,7 @@ def plan_row_dots(
         second=second.pointer,
         first_rows=rows[0],
         second_rows=rows[1],
+        order=order,
         length=length,
         vectors_a_row=vectors_a_row,
         skipped=skipped,
@@ -60,6 +63,7 @@ def gems_row_dots_kernel(
     second: tl.tensor,
     first_rows: tl.tensor,
     second_rows: tl.tensor,
+    order: tl.tensor,
     length: tl.tensor,
     vectors_a_row: tl.tensor,
     skipped: tl.tensor,
@@ -79,9 +83,8 @@ def gems_row_dots_kernel(
     that many of those widths. ties: see ties.py.
     """
     start, lane = tl.program_id(0).to(length.dtype) * (BLOCK // LANES), tl.arange(0, BLOCK)
-    place = start + lane // LANES
-    live = place < length
-    pair = place if heads is None else place // heads
+    live = start + lane // LANES < length
+    pair, place = _in_order(start + lane // LANES, live, order, heads)
     a, b = tl.load(first_rows + pair, mask=live, other=0), tl.load(second_rows + pair, mask=live, other=0)
     valid = live & (a >= 0) & (a < first_layout[0]) & (b >= 0) & (b < second_layout[0])
     first += a.to(length.dtype) * first_layout[1]
@@ -98,8 +101,17 @@ def gems_row_dots_kernel(
         if ties[0] is not None:
             width = vectors_a_row if heads is None else heads * vectors_a_row
             starts = (a.to(length.dtype) * width + column) * VECTOR, (b.to(length.dtype) * width + column) * VECTOR
-            right = widen(right) * are_tied(ties, starts, place, wanted, VECTOR).to(totals.dtype)
+            right = widen(right) * are_tied(ties, starts, place, wanted, VECTOR, False).to(totals.dtype)
         totals += widen(left) * widen(right)
     own = start + tl.arange(0, BLOCK // LANES)
-    tl.store(out + own, tl.sum(tl.reshape(tl.sum(totals, axis=1), [BLOCK // LANES, LANES]), axis=1), mask=own < length)
+    _pair, slot = _in_order(own, own < length, order, heads)
+    tl.store(out + slot, tl.sum(tl.reshape(tl.sum(totals, axis=1), [BLOCK // LANES, LANES]), axis=1), mask=own < length)
     assert_in_bounds(live, valid, OPERATOR)
+
+
+@triton.jit
+def _in_order(number: tl.tensor, live: tl.tensor, order: tl.tensor, heads: tl.tensor) -> tl.tuple:
+    """The pair of the product that is taken as that `number`, and the product's place in the result."""
+    turn = number if heads is None else number // heads
+    pair = turn if order is None else tl.load(order + turn, mask=live, other=0).to(number.dtype)
+    return pair, pair if heads is None else number + (pair - turn) * heads

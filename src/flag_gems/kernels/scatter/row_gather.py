@@ -17,6 +17,7 @@ class RowGather(NamedTuple):
     """Row r takes its values from row via[r] of `values`, divided by divisors[via[r]] and multiplied by weights[r].
 
     With `ties`, an element counts only where the first side's row via[r] equals the second side's row of r's key.
+    If `values` are then integers they are not read: the term is r, or where it does not count, the largest int32.
     """
 
     values: Operand
@@ -47,11 +48,14 @@ def gather_rows(
     row, key, width, column = place
     number = tl.load(via + row, mask=mask, other=0).to(row.dtype)
     mask &= (number >= 0) & (number < sources[0][0])
-    item = widen(tl.load(vectors(values + number * sources[1][0], VECTOR), mask=mask[:, None], other=0))
     weight = row if heads is None else row * heads[0] + column // heads[1]
-    if ties[0] is not None:  # a product, so that an infinite gradient gives NaN as in native
-        starts = number * width + column * VECTOR, key * width + column * VECTOR
-        item *= are_tied(ties, starts, weight, mask, VECTOR).to(item.dtype)
+    starts = number * width + column * VECTOR, key * width + column * VECTOR
+    if values.dtype.element_ty.is_int():
+        item = tl.where(are_tied(ties, starts, weight, mask, VECTOR, True), row.to(tl.int32)[:, None], 2**31 - 1)
+    else:
+        item = widen(tl.load(vectors(values + number * sources[1][0], VECTOR), mask=mask[:, None], other=0))
+        if ties[0] is not None:  # a product, so that an infinite gradient gives NaN as in native
+            item *= are_tied(ties, starts, weight, mask, VECTOR, False).to(item.dtype)
     if divisors is not None:
         item = divide(item, tl.load(divisors + number, mask=mask, other=1)[:, None])
     if weights is not None:

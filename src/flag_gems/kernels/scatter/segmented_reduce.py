@@ -23,7 +23,7 @@ from ..common.pdl import chained, follow_primary
 from ..common.reductions import combine, divide, identity
 from ..common.tiling import SECTOR_BYTES
 from ..sort.choice import plan_sort
-from ..sort.rows import Rows, Sorted
+from ..sort.rows import Rows
 from .row_gather import RowGather, gather_rows
 
 THREADS = 256
@@ -85,11 +85,11 @@ def plan_segmented_reduce(
     mean: bool = False,
     include_self: bool = True,
     gather: RowGather | None = None,
-    known: Sorted | None = None,
+    sorted_keys: Pointer | None = None,
 ) -> None:
     """With `mean` each sum is divided by the number of its terms. Without `include_self`, the table's value is none.
 
-    If the rows' order is `known`, no sort runs, so a fresh table must be zero already.
+    If the rows come in order, with these `sorted_keys`, no sort runs, so a fresh table must be zero already.
     """
     access, width, where = rows.access, rows.width, rows.access.table.device
     table, values = access.cast(access.table.dtype if reduce else BITS[access.table.dtype.itemsize])
@@ -101,10 +101,10 @@ def plan_segmented_reduce(
     if gather:
         sources = (gather.values.shape[:1], gather.values.strides[:1], in_values)
 
-    order: Pointer | None
-    (keys, order), length = known or plan_sort(rows), rows.length
+    keys, order = (sorted_keys, None) if sorted_keys else plan_sort(rows)
+    length, first = rows.length, True
     while length:
-        split = choose_split(length, rows, hardware(where), vectors_a_row, first=order is not None)
+        split = choose_split(length, rows, hardware(where), vectors_a_row, first=first)
         left = 2 * split.chunks if split.chunks > 1 else 0
         partials = workspace(left * width, computed_in(table.dtype), where)
         partial_keys = workspace((1 + mean) * left, keys.dtype, where)
@@ -137,7 +137,7 @@ def plan_segmented_reduce(
             EVICTION="" if access.row_bytes < SECTOR_BYTES else "evict_first",  # narrow rows share their sectors
             **chained(where),
         )
-        values, keys, order, gather, length = partials, partial_keys, None, None, left
+        values, keys, order, gather, length, first = partials, partial_keys, None, None, left, False
         sources = ((length,), (width,), contiguous_strides((*reversed(sizes), rows.vector))[-2::-1])
 
 
@@ -175,12 +175,16 @@ def gems_segmented_reduce_kernel(
     A group of `lanes` threads takes `steps` rows, and each thread VECTOR columns. If the width is given as
     `spread_width`, those are no vector but lie a quarter of it apart.
     """
+    HAS_COUNTS: tl.constexpr = MEAN and order is None and gather[0] is None
     vectors_a_row, lanes, column_sizes, columns_in_table = columns
     row_sizes, rows_in_values, columns_in_values = sources
     strips, groups = tl.cdiv(vectors_a_row, lanes), THREADS // lanes
     thread = tl.arange(0, THREADS)
-    chunk, group = tl.program_id(0) // strips, thread // lanes
-    column = tl.program_id(0) % strips * lanes + (thread & (lanes - 1))
+    chunk, strip, group = tl.program_id(0) // strips, tl.program_id(0) % strips, thread // lanes
+    if order is None and gather[0] is not None:  # one strip of the values at a time, so that more of it stays cached
+        chunks = tl.cdiv(length, groups * steps)
+        chunk, strip = tl.program_id(0) % chunks, tl.program_id(0) // chunks
+    column = strip * lanes + (thread & (lanes - 1))
     in_row = column < vectors_a_row
     if spread_width is None:
         table += offset_of(unravel(column, column_sizes), columns_in_table)
@@ -210,7 +214,7 @@ def gems_segmented_reduce_kernel(
                 item = _load(source, in_values, wanted, VECTOR, EVICTION)
             else:
                 item = gather_rows(values, sources, gather, (row, key, unit, column), wanted, VECTOR)
-            held = tl.load(keys + length + place, mask=wanted).to(length.dtype) if MEAN and order is None else 1
+            held = tl.load(keys + length + place, mask=wanted).to(length.dtype) if HAS_COUNTS else 1
             finishes = wanted & (key != next_key) & (key != first_key)
             old = _load_old(table + key * unit, in_table, finishes, REDUCE, FRESH, VECTOR)
             loaded += ((item, terms * 0 + held, old, key, key != next_key, finishes),)

@@ -16,16 +16,18 @@ BLOCK = 1024
 
 
 def plan_sort_again(rows: Rows, earlier: Operand) -> None:
-    """`earlier` is [2, length], and holds a stable sort of as many rows. The radix sort must suit them."""
+    """`earlier` is [3, length]: a stable sort of as many rows, and their keys unsorted, which at first are all -1.
+
+    The radix sort must suit them.
+    """
     stale = workspace(4, torch.int32, earlier.device)
     plan_clear(Operand((4,), (1,), stale))
     launch(
-        gems_check_order_kernel,
+        gems_renew_keys_kernel,
         ceil_div(rows.length, BLOCK),
         max_offset=rows.access.max_offset,
         stale=stale,
-        keys=earlier.pointer,
-        order=earlier.pointer + rows.length,
+        keys=earlier.pointer + 2 * rows.length,
         indices=rows.access.index_pointers,
         keying=rows.keying,
         length=rows.length,
@@ -37,10 +39,9 @@ def plan_sort_again(rows: Rows, earlier: Operand) -> None:
 
 
 @triton.jit
-def gems_check_order_kernel(
+def gems_renew_keys_kernel(
     stale: tl.tensor,
     keys: tl.tensor,
-    order: tl.tensor,
     indices: tl.tuple,
     keying: tl.tuple,
     length: tl.tensor,
@@ -48,14 +49,11 @@ def gems_check_order_kernel(
     BLOCK: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """Sets stale[0] = 1 unless row order[i] still has the key keys[i], for each i < length. `Rows` describes `keying`.
-
-    `order` is a permutation, so this sees every row.
-    """
-    place = tl.program_id(0).to(length.dtype) * BLOCK + tl.arange(0, BLOCK)
-    live = place < length
+    """keys[row] = the key of each of `length` rows, and stale[0] = 1 if that changes any. `Rows` describes `keying`."""
+    row = tl.program_id(0).to(length.dtype) * BLOCK + tl.arange(0, BLOCK)
+    live = row < length
     follow_primary(USE_PDL)
-    row = tl.load(order + place, mask=live, other=0).to(length.dtype)
     key, _valid = keys_of(row, live, indices, keying, WRAP)
-    differs = live & (key != tl.load(keys + place, mask=live, other=0))
+    differs = live & (key != tl.load(keys + row, mask=live, other=0))
+    tl.store(keys + row, key, mask=differs)
     tl.store(stale, 1, mask=tl.max(differs.to(tl.int32)) > 0)

@@ -35,7 +35,7 @@ class Sorted(NamedTuple):
 
     @classmethod
     def of(cls, both: Operand) -> "Sorted":
-        """`both` is contiguous, and [2, length]."""
+        """`both` is contiguous, and its first two rows are these."""
         return cls(both.pointer, both.pointer + both.shape[1])
 
 

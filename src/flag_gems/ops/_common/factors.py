@@ -10,7 +10,7 @@ from ...kernels.bsr.block_pattern import Pattern
 from ...kernels.bsr.block_product import Product
 from ...kernels.bsr.block_steps import plan_block_product
 from ...kernels.common.dtypes import computed_in
-from ...runtime.arguments import BLOCK_LAYOUTS, allows_tf32
+from ...runtime.arguments import BLOCK_LAYOUTS, ELEMENT_LAYOUTS, allows_tf32
 from ...runtime.executor import planner
 from ...runtime.fallback import UnsupportedError, errors_are_final
 from ...runtime.operand import Operand, SparseOperand, broadcast_shape, contiguous_strides, is_same_tensor, may_overlap
@@ -18,16 +18,17 @@ from ...runtime.scalars import Number
 from ...runtime.tracing import as_contiguous, invoke, mark_written, new, scalar_bits
 from .aliasing import check_out, prepare_out, resize
 from .checks import FLOATS, INDEX_DTYPES, check_operands
+from .compressed import element_product
 
 RANKS = {"mm": 2, "addmm": 2, "addmm_": 2, "bmm": 3, "baddbmm": 3, "baddbmm_": 3}
 
 Factor = Operand | SparseOperand
 
 
-def _check_layouts(left: Factor, right: Factor, *others: Factor | None) -> None:
-    """One factor consists of blocks, and every other tensor is dense."""
-    layouts = left.layout, right.layout
-    if torch.strided not in layouts or not (layouts[0] in BLOCK_LAYOUTS or layouts[1] in BLOCK_LAYOUTS):
+def _check_layouts(name: str, left: Factor, right: Factor, *others: Factor | None) -> None:
+    """One factor is compressed, and every other tensor is dense. Composites split a CSR product up, as in native."""
+    layouts, covered = (left.layout, right.layout), BLOCK_LAYOUTS + (ELEMENT_LAYOUTS if RANKS.get(name) == 2 else ())
+    if torch.strided not in layouts or not (layouts[0] in covered or layouts[1] in covered):
         raise UnsupportedError(f"{layouts[0]} @ {layouts[1]}")
     for other in others:
         if other is not None and other.layout != torch.strided:
@@ -35,12 +36,28 @@ def _check_layouts(left: Factor, right: Factor, *others: Factor | None) -> None:
 
 
 @planner
-@errors_are_final()  # native lacks most of these products, and trusts a pattern
 def multiply(
     name: str, left: Factor, right: Factor, bias: Any = None, beta: Number = 1, alpha: Number = 1, out: Any = None
 ) -> Operand:
     """alpha * left @ right + beta * bias, under the rules of the operator `name`. "linear" transposes `right`."""
-    _check_layouts(left, right, bias, out)
+    _check_layouts(name, left, right, bias, out)
+    if left.layout in ELEMENT_LAYOUTS or right.layout in ELEMENT_LAYOUTS:
+        result = element_product(name, left, right, bias, beta, alpha)
+        if out:
+            _check_destination(name, result.shape, out, result)
+    else:
+        result = _block_product(name, left, right, bias, beta, alpha, out)
+    if out and result is not out:
+        if out.shape != result.shape:
+            resize(out, result.shape)
+        invoke(torch.ops.aten.copy_.default, out, result)
+    if out and name == "matmul":  # it skips the dispatcher's layer for in-place calls
+        mark_written(out)
+    return out or result
+
+
+@errors_are_final()  # native lacks most of these products, and trusts a pattern
+def _block_product(name: str, left: Factor, right: Factor, bias: Any, beta: Number, alpha: Number, out: Any) -> Operand:
     sparse_first = isinstance(left, SparseOperand)
     sparse, dense = cast(tuple[SparseOperand, Operand], (left, right) if sparse_first else (right, left))
     offsets, indices, values = sparse.parts
@@ -82,13 +99,7 @@ def multiply(
             tf32=dense.dtype == torch.float32 and allows_tf32(),
         )
         plan_block_product(product)
-    if out and result is not out:
-        if out.shape != shape:
-            resize(out, shape)
-        invoke(torch.ops.aten.copy_.default, out, result)
-    if out and name == "matmul":  # it skips the dispatcher's layer for in-place calls
-        mark_written(out)
-    return out or result
+    return result
 
 
 @planner
@@ -102,13 +113,17 @@ def _destination(
     """Native lets `out` overlap the inputs, so then the product goes to new memory first."""
     if out is None:
         return new(shape, like.dtype, like.device)
-    if name.endswith("_") and out.shape != shape:
-        raise RuntimeError(f"{name}(): self of shape {list(out.shape)} cannot hold a {list(shape)} product")
-    check_out(name, out, like)
+    _check_destination(name, shape, out, like)
     is_in_place = bias is not None and is_same_tensor(bias, out) and out.shape == shape
     if any(may_overlap(out, source) for source in ([*factors, bias] if bias and not is_in_place else factors)):
         return new(shape, like.dtype, like.device)
     return prepare_out(name, out, shape, like, inputs=())
+
+
+def _check_destination(name: str, shape: tuple[int, ...], out: Operand, like: Operand) -> None:
+    if name.endswith("_") and out.shape != shape:
+        raise RuntimeError(f"{name}(): self of shape {list(out.shape)} cannot hold a {list(shape)} product")
+    check_out(name, out, like)
 
 
 def _check_types(name: str, values: Operand, dense: Operand, bias: Operand | None, *pattern: Operand) -> None:

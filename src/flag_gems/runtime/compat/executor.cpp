@@ -104,7 +104,7 @@ struct Call {
             return false;
         key.append({'t', char(tensor.layout()), char(tensor.dim())});
         if (tensor.layout() == at::kStrided) return describe_strided(tensor);
-        if (tensor.layout() != at::kSparseBsr && tensor.layout() != at::kSparseBsc) return true;
+        if (!tensor.key_set().has_all(c10::sparse_csr_ks)) return true;
         auto* sparse = static_cast<at::SparseCsrTensorImpl*>(tensor.unsafeGetTensorImpl());
         key.push_back(char(at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL)));
         return add_inputs(tensor.sizes()) && describe_strided(sparse->compressed_indices()) &&

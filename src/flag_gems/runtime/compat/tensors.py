@@ -1,4 +1,4 @@
-"""What only torch's private API can tell about a tensor. A planner's stand-in is always a plain one.
+"""What only torch's private API can tell about a tensor or a module. A planner's stand-in is always a plain one.
 
 Has run with torch 2.11 and 2.13. A release that lacks one of these names raises AttributeError, and computes nothing.
 """
@@ -38,3 +38,9 @@ def is_subclass_like(tensor: Any) -> bool:
 
 def has_autograd_key(tensor: Tensor) -> bool:
     return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.AutogradFunctionality)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether any hook would see its arguments or their gradients."""
+    kinds = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
+    return any(getattr(module, f"_{kind}") or getattr(torch.nn.modules.module, f"_global_{kind}") for kind in kinds)

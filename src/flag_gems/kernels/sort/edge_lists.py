@@ -1,0 +1,123 @@
+"""Lists a graph's edges in the order in which a segmented reduce takes them, so that it reads them in sequence."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+
+from ...runtime.operand import Operand, Pointer
+from ...runtime.sizes import ceil_div, ceil_pow2, maximum
+from ...runtime.tracing import launch, workspace
+from ..common.access import assert_in_bounds
+from ..common.clear import CLEAR_BLOCK, clear
+from ..common.search import count_below
+
+BLOCK = 512
+
+
+def plan_edge_list(
+    sources: Operand, nodes: int, order: Pointer | None, weights: Sequence[Operand], fresh: Operand | None
+) -> tuple[Pointer, list[Pointer]]:
+    """The sources in int32, checked against `nodes`, and the weights, all in `order`. It also zeroes `fresh`.
+
+    The weights are contiguous, and [edges, heads].
+    """
+    edges, where, words = sources.numel, sources.device, fresh.span_bytes // 2 if fresh else 0
+    via, moved = workspace(edges, torch.int32, where), weights if order else ()
+    copies = [workspace(weight.numel, weight.dtype, where) for weight in moved]
+    heads = weights[0].shape[1] if moved else 1
+    launch(
+        gems_list_edges_kernel,
+        ceil_div(edges * heads, BLOCK) + ceil_div(words, CLEAR_BLOCK.value),
+        max_offset=maximum(sources.span, edges * heads, words),
+        via=via,
+        sources=sources.pointer,
+        order=order,
+        weights=tuple(zip(copies, [weight.pointer for weight in moved], strict=True)),
+        table=fresh and fresh.pointer.cast(torch.int16),
+        words=words,
+        length=edges * heads,
+        heads=None if heads == 1 else heads,
+        stride=sources.strides[0],
+        nodes=nodes,
+        BLOCK=BLOCK,
+    )
+    return via, copies or [weight.pointer for weight in weights]
+
+
+@triton.jit
+def gems_list_edges_kernel(
+    via: tl.tensor,
+    sources: tl.tensor,
+    order: tl.tensor,
+    weights: tl.tuple,
+    table: tl.tensor,
+    words: tl.tensor,
+    length: tl.tensor,
+    heads: tl.tensor,
+    stride: tl.tensor,
+    nodes: tl.tensor,
+    BLOCK: tl.constexpr,
+    OPERATOR: tl.constexpr,
+) -> None:
+    """via[i] = sources[order[i]], and copy[i, h] = weight[order[i], h] for each (copy, weight) in `weights`.
+
+    There are `length` pairs (i, h). A source outside `nodes` becomes -1. The programs after those zero `words` 16-bit
+    words of the table, if one is given.
+    """
+    beyond = tl.program_id(0) - tl.cdiv(length, BLOCK)
+    if beyond >= 0:
+        clear(table, words, beyond)
+        return
+    item = tl.program_id(0).to(length.dtype) * BLOCK + tl.arange(0, BLOCK)
+    live = item < length
+    place = item if heads is None else item // heads
+    leads = live if heads is None else live & (item == place * heads)
+    edge = place if order is None else tl.load(order + place, mask=live, other=0).to(length.dtype)
+    source = tl.load(sources + edge * stride, mask=leads, other=0)
+    for k in tl.static_range(len(weights)):
+        own = edge if heads is None else item + (edge - place) * heads
+        tl.store(weights[k][0] + item, tl.load(weights[k][1] + own, mask=live), mask=live)
+    valid = leads & (source >= 0) & (source < nodes)
+    tl.store(via + place, tl.where(valid, source, -1), mask=leads)
+    assert_in_bounds(leads, valid, OPERATOR)
+
+
+def plan_expansion(offsets: Operand, nnz: int, dtype: torch.dtype = torch.int32) -> Operand:
+    """The row of each element of a compressed matrix, in the workspace. Its `offsets` are contiguous, and checked."""
+    rows, keys = offsets.numel - 1, workspace(nnz, dtype, offsets.device)
+    launch(
+        gems_expand_offsets_kernel,
+        ceil_div(maximum(nnz, rows), BLOCK),
+        max_offset=2 * maximum(nnz, rows),
+        keys=keys,
+        offsets=offsets.pointer,
+        rows=rows,
+        nnz=nnz,
+        top=ceil_pow2(rows),
+        BLOCK=BLOCK,
+    )
+    return Operand((nnz,), (1,), keys)
+
+
+@triton.jit
+def gems_expand_offsets_kernel(
+    keys: tl.tensor,
+    offsets: tl.tensor,
+    rows: tl.tensor,
+    nnz: tl.tensor,
+    top: tl.tensor,
+    BLOCK: tl.constexpr,
+    OPERATOR: tl.constexpr,
+) -> None:
+    """keys[i] = the row r with offsets[r] <= i < offsets[r + 1], for each i < nnz. offsets: [rows + 1].
+
+    Even from bad offsets, the keys are sorted and below `rows`.
+    """
+    place = tl.program_id(0).to(nnz.dtype) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(keys + place, count_below(offsets + 1, rows - 1, place + 1, top), mask=place < nnz)
+    live = place < rows
+    start, end = tl.load(offsets + place, mask=live, other=0), tl.load(offsets + place + 1, mask=live, other=0)
+    valid = (start <= end) & ((place != 0) | (start == 0)) & ((place != rows - 1) | (end == nnz))
+    tl.device_assert(valid, OPERATOR + ": compressed indices must rise from 0 to nnz")

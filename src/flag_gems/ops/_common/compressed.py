@@ -1,0 +1,153 @@
+"""The planners of products with a CSR or CSC matrix, whose elements are the edges of a graph."""
+
+from typing import cast
+
+import torch
+
+from ...kernels.common.access import Access, Axis
+from ...kernels.common.dtypes import computed_in
+from ...kernels.gather.row_dots import plan_row_dots
+from ...kernels.scatter.edge_reduce import Edges, plan_edge_reduce
+from ...kernels.scatter.write import plan_write
+from ...kernels.sort.choice import plan_sort
+from ...kernels.sort.edge_lists import plan_expansion
+from ...runtime.executor import planner
+from ...runtime.fallback import UnsupportedError, errors_are_final
+from ...runtime.operand import Operand, SparseOperand, broadcast_shape
+from ...runtime.scalars import Number
+from ...runtime.tracing import as_contiguous, copied, invoke, new, reshaped, scalar_bits, zeroed
+from .checks import FLOATS, INDEX_DTYPES, check_operands
+from .combining import KINDS
+from .edges import check_counts, rows_of
+
+aten = torch.ops.aten
+
+# The planners' parameters and results, as a schema has them.
+SAMPLED = "(Tensor pattern, Tensor first, Tensor second) -> Tensor"
+REDUCED = "(Tensor sparse, Tensor dense, str reduce, bool finds_winners) -> (Tensor, Tensor)"
+
+
+def element_product(
+    name: str,
+    left: Operand | SparseOperand,
+    right: Operand | SparseOperand,
+    bias: Operand | None,
+    beta: Number,
+    alpha: Number,
+) -> Operand:
+    """alpha * left @ right + beta * bias, as a new matrix. One factor is CSR or CSC."""
+    is_flipped = isinstance(right, SparseOperand)  # the result's transpose is then computed
+    sparse, dense = cast(tuple[SparseOperand, Operand], (right, left) if is_flipped else (left, right))
+    _check_factors(name, sparse, dense, bias)
+    shape = _product_shape(name, left.shape, right.shape)
+    if bias and broadcast_shape(bias.shape, shape) != shape:
+        raise RuntimeError(f"{name}(): input of shape {list(bias.shape)} cannot be broadcast to {list(shape)}")
+    alpha_bits, beta_bits = (scalar_bits(scalar, computed_in(dense.dtype)) for scalar in (alpha, beta))
+    result = new(shape, dense.dtype, dense.device, (1, shape[0]) if is_flipped else None)
+    has_terms, has_bias = sparse.parts[1].numel and dense.numel and result.numel, bias and beta != 0
+    if has_bias:
+        invoke(aten.copy_.default, result, bias)
+        if beta != 1:
+            factor = new((1,), computed_in(dense.dtype), dense.device)  # a plan holds beta only as its bits
+            plan_write(Access(factor, beta_bits, (Axis(1, 1, 0, ()),), ()), None)
+            invoke(aten.mul_.Tensor, result, factor)
+    elif not has_terms:
+        zeroed(result)
+    if has_terms:
+        edges = _edges_of(name, sparse, transposed=is_flipped)
+        table, values = _as_rows(result, is_flipped), _as_rows(dense, is_flipped)
+        scale = None if alpha == 1 else alpha_bits
+        plan_edge_reduce(table, values, edges, "add", alpha=scale, old="kept" if has_bias else "absent")
+    return copied(result) if is_flipped else result
+
+
+@planner
+def sampled_dots(pattern: SparseOperand, first: Operand, second: Operand) -> Operand:
+    """The elements of first @ second that a CSR pattern stores."""
+    name, (offsets, indices, _) = "sparse_sampled_addmm", pattern.parts
+    _check_factors(name, pattern, first, second, rows_only=True)
+    if len(second.shape) != 2 or _product_shape(name, first.shape, second.shape) != pattern.shape:
+        raise RuntimeError(f"{name}(): {list(first.shape)} @ {list(second.shape)} is not {list(pattern.shape)}")
+    out = new(indices.shape, first.dtype, first.device)
+    if not (out.numel and first.numel):
+        return zeroed(out)
+    rows = plan_expansion(as_contiguous(offsets), indices.numel, indices.dtype).pointer, as_contiguous(indices).pointer
+    plan_row_dots(out, _as_rows(first, False), _as_rows(second, True), rows, -1)
+    return out
+
+
+@planner
+def reduced_rows(sparse: SparseOperand, dense: Operand, reduce: str, finds_winners: bool) -> tuple[Operand, Operand]:
+    """sparse @ dense with `reduce` in place of the sum, and perhaps the first element that equals each extreme.
+
+    That is nnz for an empty row.
+    """
+    name, nnz = "sparse.mm", sparse.parts[1].numel
+    _check_factors(name, sparse, dense, rows_only=True)
+    out = new(_product_shape(name, sparse.shape, dense.shape), dense.dtype, dense.device)
+    winners = new(out.shape if finds_winners else (0,), torch.int32, dense.device)
+    if finds_winners:
+        invoke(aten.fill_.Scalar, winners, nnz)
+    if not (nnz and out.numel):
+        return zeroed(out), winners
+    edges, values = _edges_of(name, sparse), as_contiguous(dense) if finds_winners else _as_rows(dense, False)
+    plan_edge_reduce(out, values, edges, KINDS[reduce], mean=reduce == "mean")
+    if finds_winners:
+        ties = (values, edges.weight), (out, None)
+        plan_edge_reduce(winners, values, edges._replace(weight=None), "min", old="dropped", ties=ties)
+    return out, winners
+
+
+def _check_factors(
+    name: str, sparse: SparseOperand, dense: Operand, *others: Operand | None, rows_only: bool = False
+) -> None:
+    """PyTorch builds sparse tensors unchecked, so their parts may not fit together."""
+    layouts = [tensor.layout for tensor in (dense, *others) if tensor]
+    if (rows_only and sparse.layout != torch.sparse_csr) or layouts.count(torch.strided) != len(layouts):
+        raise UnsupportedError(f"{sparse.layout} with {' and '.join(map(str, layouts))}")
+    offsets, indices, values = sparse.parts
+    if len(sparse.shape) != 2:
+        raise UnsupportedError("a CSR or CSC tensor with batch or dense dimensions")
+    if values.dtype not in FLOATS:
+        raise UnsupportedError(f"{values.dtype} data")
+    check_operands(name, values, offsets, indices, dense, *others)
+    for other in filter(None, (dense, *others)):
+        if other.dtype != values.dtype:
+            raise RuntimeError(f"{name}(): Expected operands of one dtype, but got {values.dtype} and {other.dtype}")
+    compressed = sparse.shape[sparse.layout == torch.sparse_csc]
+    fits = (offsets.shape, indices.shape, offsets.dtype) == ((compressed + 1,), values.shape, indices.dtype)
+    if (
+        not fits
+        or len(indices.shape) != 1
+        or indices.dtype not in INDEX_DTYPES
+        or (indices.numel and 0 in sparse.shape)
+    ):
+        with errors_are_final():
+            parts = ", ".join(f"{list(part.shape)} of {part.dtype}" for part in sparse.parts)
+            raise RuntimeError(f"{name}(): {parts} do not make a sparse matrix of shape {list(sparse.shape)}")
+    check_counts(indices.numel, *sparse.shape)
+
+
+def _product_shape(name: str, left: tuple[int, ...], right: tuple[int, ...]) -> tuple[int, ...]:
+    if (len(left), len(right)) != (2, 2) or left[1] != right[0]:
+        raise RuntimeError(f"{name}(): shapes {list(left)} and {list(right)} cannot be multiplied as matrices")
+    return left[0], right[1]
+
+
+def _edges_of(name: str, sparse: SparseOperand, transposed: bool = False) -> Edges:
+    """From the matrix's columns to its rows. Unless those are the compressed side, only the pattern is sorted."""
+    offsets, indices, values = sparse.parts
+    compressed, weight = plan_expansion(as_contiguous(offsets), indices.numel), reshaped(values, (indices.numel, 1))
+    if (sparse.layout == torch.sparse_csr) != transposed:
+        return Edges(compressed.pointer, None, indices, weight)
+    return Edges(*plan_sort(rows_of(name, indices, sparse.shape[transposed])), compressed, weight)
+
+
+def _as_rows(matrix: Operand, transposed: bool) -> Operand:
+    """The matrix or its transpose, with contiguous rows, since each is read many times."""
+    along = 0 if transposed else 1
+    if matrix.shape[along] != 1 and matrix.strides[along] != 1:
+        source, strides = matrix, (1, matrix.shape[0]) if transposed else None
+        matrix = new(source.shape, source.dtype, source.device, strides)
+        invoke(aten.copy_.default, matrix, source)
+    return Operand((matrix.shape[1 - along], matrix.shape[along]), (matrix.strides[1 - along], 1), matrix.pointer)

@@ -1,0 +1,255 @@
+"""What the pass of torch.compile fuses, and when it is in force."""
+
+import functools
+
+import pytest
+import torch
+import torch._inductor.compile_fx
+from functorch.compile import make_boxed_func
+from torch._dynamo.utils import counters
+from torch._inductor.custom_graph_pass import CustomGraphPass
+
+import flag_gems
+from flag_gems.fused import _rewriting
+from flag_gems.runtime.device import Hardware
+
+from ..accuracy_utils import DEVICE, data, determinism, indices
+from .graphs import written_out
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+NODES, EDGES, FUSING_PAYS = 7, 41, _rewriting.fusing_pays
+
+
+@pytest.fixture(autouse=True)
+def _any_size_is_fused(monkeypatch, tmp_path):
+    monkeypatch.setattr(_rewriting, "fusing_pays", lambda *_: True)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    torch.compiler.reset()
+    with torch._inductor.config.patch(compile_threads=1):  # a pool's threads would keep our entries in the dispatcher
+        yield
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """The forward and backward graphs that Inductor is given. They are interpreted, which saves seconds each."""
+    seen, module = [], torch._inductor.compile_fx
+
+    def interpreted(graph, *_, **__):
+        seen.append(graph.graph)
+        return make_boxed_func(graph.forward)
+
+    monkeypatch.setattr(module, "compile_fx", functools.partial(module.compile_fx, inner_compile=interpreted))
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        yield seen
+
+
+def count(graphs, name):
+    return sum(name in str(node.target) for graph in graphs for node in graph.nodes if node.op == "call_function")
+
+
+def widest_by_edge(graphs):
+    """The most elements that any tensor has for each edge."""
+    values = [node.meta.get("val") for graph in graphs for node in graph.nodes]
+    return max(v.numel() // EDGES for v in values if torch.is_tensor(v) and v.dim() and v.shape[0] == EDGES)
+
+
+def arguments(heads=1, dtype=torch.float32, nodes=NODES, edges=EDGES):
+    return data((nodes, heads, 8), dtype), data((edges, heads), dtype, limit=2), indices(nodes, (2, edges))
+
+
+def results(function, x, weight, edges):
+    leaves = x.detach().requires_grad_(), weight.detach().requires_grad_()
+    out = function(*leaves, edges)
+    grad = (torch.arange(out.numel(), device=DEVICE) % 5 - 2).view(out.shape).to(out.dtype)
+    return out, torch.autograd.grad(out, leaves, grad, allow_unused=True)
+
+
+def assert_as_eager(function, given, compiled=None, **options):
+    expected = results(function, *given)
+    with flag_gems.use_gems() as gems:
+        found = results(compiled or torch.compile(function, fullgraph=True, **options), *given)
+    torch.testing.assert_close(found, expected)
+    return gems.report().get("gather_reduce", {"gems": 0})["gems"]
+
+
+def layer(x, weight, edges, reduce="sum"):
+    return written_out(x, edges[0], edges[1], x.shape[0], weight, reduce)
+
+
+def wide(index, like):
+    return index.view(-1, 1, 1).expand(-1, *like.shape[1:])
+
+
+FUSED = {
+    "scatter_add": lambda x, w, e: torch.zeros_like(x).scatter_add_(0, wide(e[1], x), w[..., None] * x[e[0]]),
+    "index_add": lambda x, w, e: torch.zeros_like(x).index_add(0, e[1], x.index_select(0, e[0]) * w[..., None]),
+    "into features": lambda x, w, e: x.index_put((e[1],), x[e[0]], accumulate=True),
+    "gather": lambda x, w, e: x.new_zeros(9, 2, 8).index_add(0, e[1], x.gather(0, wide(e[0], x)) * w[:, :1, None]),
+    "two weights": lambda x, w, e: x.index_add(0, e[1], x[e[0]] * w[..., None].detach() * w[:, :1, None].detach()),
+    "negative indices": lambda x, w, e: x.index_put((e[1] - NODES,), x[e[0] - 3] * w[..., None], accumulate=True),
+    "int32": lambda x, w, e: x.index_add(0, e[1].int(), x[e[0].int()]),
+    "sum": layer,
+    "amax": functools.partial(layer, reduce="amax"),
+    "amin without weights": lambda x, w, e: layer(x, None, e, "amin"),
+}
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_no_term_is_written_out(name, graphs):
+    assert assert_as_eager(FUSED[name], arguments(heads=2)) >= 2
+    assert widest_by_edge(graphs) <= 2
+
+
+PARTLY = {
+    "a mean": functools.partial(layer, reduce="mean"),
+    "a function of the rows": lambda x, w, e: x.index_add(0, e[1], x[e[0]].sin()),
+    "both ends": lambda x, w, e: x.index_add(0, e[1], x[e[0]] * x[e[1]]),
+    "a weight for each feature": lambda x, w, e: x.index_add(0, e[1], x[e[0]] * x[:1]),
+    "a scalar": lambda x, w, e: x.index_add(0, e[1], x[e[0]] * 3),
+    "alpha": lambda x, w, e: x.index_add(0, e[1], x[e[0]], alpha=2),
+    "terms that are used twice": lambda x, w, e: x.index_add(0, e[1], (rows := x[e[0]])) + rows[:NODES],
+    "an extreme with the old values": lambda x, w, e: x.scatter_reduce(0, wide(e[1], x), x[e[0]], "amax"),
+    "a sum without them": lambda x, w, e: x.scatter_reduce(0, wide(e[1] % 3, x), x[e[0]], "sum", include_self=False),
+    "another dim": lambda x, w, e: x.index_add(2, e[1], x.index_select(2, e[0])),
+    "an index for each element": lambda x, w, e: x.scatter_add(0, wide(e[1], x).roll(1, 0) * 1 % 5, x[e[0]]),
+    "part of each row": lambda x, w, e: x.scatter_add(0, wide(e[1], x)[..., :3], x.detach()[e[0]]),
+    "an index along the features": lambda x, w, e: x.scatter_add(0, e[1, :8].expand(8, 2, 8), x[e[0, :8]]),
+    "a transposed result": lambda x, w, e: x.mT.contiguous().mT.index_put((e[1],), x[e[0]], accumulate=True),
+    "a write": lambda x, w, e: x.index_put((torch.arange(3, device=DEVICE),), x[e[0, :3]]),
+    "ties of other indices": lambda x, w, e: x.index_add(0, e[1], x[e[0]] * (x[e[1]] == x[e[0].flip(0)])),
+    "a mask": lambda x, w, e: x.index_add(0, e[1], x[e[0]] * (w[..., None] > 0)),
+}
+
+
+@pytest.mark.parametrize("name", PARTLY)
+def test_look_alikes_keep_their_results(name, graphs):
+    assert_as_eager(PARTLY[name], arguments(heads=2))
+
+
+def test_dot_products_alone_stay_with_inductor(graphs):
+    with flag_gems.use_gems():
+        torch.compile(lambda x, w, e: (x[e[0]] * x[e[1]]).sum(-1))(*arguments())
+    assert len(graphs) == 1
+    assert not count(graphs, "flag_gems")
+
+
+def test_layers_share_their_sorts(graphs):
+    assert assert_as_eager(lambda x, w, e: layer(layer(x, w, e), w, e), arguments()) == 6
+    assert count(graphs, "_sorted_edges") == 2
+
+
+def test_mixed_dtypes(graphs):
+    x, weight, edges = arguments()
+    assert assert_as_eager(layer, (x.bfloat16(), weight, edges)) == 3
+    assert widest_by_edge(graphs) == 1
+
+
+def test_other_sums_are_ours_only_in_deterministic_mode(graphs):
+    def function(x, w, e):
+        return x.detach().index_add(0, e[1], w[..., None].sin().expand(-1, -1, 8))
+
+    for on in False, True:
+        with determinism(on):
+            assert assert_as_eager(function, arguments()) == on
+
+
+def test_dynamic_shapes_compile_once(graphs):
+    compiled = torch.compile(layer, dynamic=True, fullgraph=True)
+    for nodes, edges in (7, 41), (12, 50):
+        assert assert_as_eager(layer, arguments(3, nodes=nodes, edges=edges), compiled) == 3
+    assert len(graphs) == 2
+
+
+def test_each_state_has_its_own_code(graphs):
+    compiled, given = torch.compile(layer), arguments()
+    for _ in range(2):
+        compiled(*given)
+        with flag_gems.use_gems():
+            compiled(*given)
+        with flag_gems.use_gems(exclude=["torch_compile"]) as gems:
+            compiled(*given)
+        assert "gather_reduce" not in gems.report()
+    assert [count([graph], "_reduced_edges") for graph in graphs] == [0, 1]
+
+
+def test_a_backward_may_run_after_the_context(graphs):
+    x, weight, edges = arguments()
+    with flag_gems.use_gems():
+        out = torch.compile(layer)(x.requires_grad_(), weight, edges)
+    torch.testing.assert_close(*[torch.autograd.grad(y.sum(), x) for y in (out, layer(x, weight, edges))])
+    assert count(graphs, "_reduced_edges") == 2
+
+
+def test_other_backends_are_left_alone():
+    assert assert_as_eager(layer, arguments(), backend="aot_eager") == 0
+
+
+def test_the_backend_needs_no_context(graphs):
+    given = arguments()
+    compiled = torch.compile(layer, backend="flag_gems", options={"pattern_matcher": False})
+    torch.testing.assert_close(results(compiled, *given), results(layer, *given))
+    assert count(graphs, "_reduced_edges") == 2
+
+
+class Users(CustomGraphPass):
+    runs = 0
+
+    def __call__(self, graph):
+        Users.runs += 1
+
+    def uuid(self):
+        return "users"
+
+
+@pytest.mark.parametrize("way", ["config", "options"])
+@pytest.mark.parametrize("own", [Users(), lambda graph: Users()(graph)], ids=["with a uuid", "a function"])
+def test_a_users_pass_still_runs(way, own, graphs):
+    Users.runs, setting = 0, {"joint_custom_post_pass": own}
+    with torch._inductor.config.patch(setting if way == "config" else {}):
+        assert assert_as_eager(layer, arguments(), options=setting if way == "options" else None) == 3
+    assert Users.runs == 1
+
+
+def test_inductor_builds_it_and_its_caches_keep_the_states_apart():
+    given = arguments(heads=2)
+    for hits in 0, 1:
+        counters.clear()
+        torch.compiler.reset()
+        assert assert_as_eager(layer, given, dynamic=True) == 3
+        assert counters["aot_autograd"]["autograd_cache_hit"] == hits
+    with flag_gems.use_gems(exclude=["torch_compile"]) as gems:
+        torch.compile(layer, dynamic=True, fullgraph=True)(
+            given[0].requires_grad_(), given[1].requires_grad_(), given[2]
+        )
+    assert "gather_reduce" not in gems.report()
+
+
+@pytest.mark.gpu
+def test_cuda_graphs():
+    compiled = torch.compile(layer, mode="reduce-overhead")
+    counters.clear()
+    calls = [assert_as_eager(layer, arguments(edges=30_000), compiled) for _ in range(4)]
+    assert calls[0] == 3
+    assert calls[-1] == counters["inductor"]["cudagraph_skips"] == 0  # a replay runs no Python
+
+
+def test_both_sides_of_the_choice_to_fuse(monkeypatch):
+    monkeypatch.setattr(_rewriting, "INTERPRETED", False)
+    monkeypatch.setattr(_rewriting, "hardware", lambda _: Hardware(132, 3200, 0))
+    sides = [(150, 51, 32), (10**6, 1, 31), (150, 50, 32)]
+    assert [FUSING_PAYS(*sizes, None) for sizes in sides] == [False, False, True]
+    with determinism(True):
+        assert [FUSING_PAYS(_rewriting.LEAST_DETERMINISTIC_TERMS - k, 9, 1, None) for k in (1, 0)] == [False, True]
+
+
+def test_calls_by_name_trace_without_a_break():
+    def function(x, w, e):
+        rows = flag_gems.index_select(x, 0, e[0]) * flag_gems.ops.gather(w, dim=0, index=e[:1].t())[..., None]
+        out = flag_gems.index_add(x, 0, e[1], rows, alpha=2)
+        return flag_gems.scatter_add_(x=out, dim=0, index=wide(e[1], x), src=flag_gems.index(x, [e[0]]))
+
+    given = arguments()
+    torch.testing.assert_close(
+        results(torch.compile(function, backend="aot_eager", fullgraph=True), *given), results(function, *given)
+    )
