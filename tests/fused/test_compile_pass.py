@@ -236,11 +236,16 @@ def test_cuda_graphs():
 
 def test_both_sides_of_the_choice_to_fuse(monkeypatch):
     monkeypatch.setattr(_rewriting, "INTERPRETED", False)
-    monkeypatch.setattr(_rewriting, "hardware", lambda _: Hardware(132, 3200, 0))
-    sides = [(150, 51, 32), (10**6, 1, 31), (150, 50, 32)]
-    assert [FUSING_PAYS(*sizes, None) for sizes in sides] == [False, False, True]
+    monkeypatch.setattr(_rewriting, "hardware", lambda _: Hardware(2, 8 * 65 * 50, 0))
+    edges = 50 + 2 * _rewriting.TERMS_AN_SM // 64
+    for unfused, fused in [
+        ((edges, 51, 64), (edges, 50, 64)),
+        ((10**6, 99, 60), (10**6, 99, 64)),
+        ((10**6, 50, 65), (10**6, 51, 65)),
+    ]:
+        assert [FUSING_PAYS(*sizes, 4, None) for sizes in (unfused, fused)] == [False, True]
     with determinism(True):
-        assert [FUSING_PAYS(_rewriting.LEAST_DETERMINISTIC_TERMS - k, 9, 1, None) for k in (1, 0)] == [False, True]
+        assert [FUSING_PAYS(_rewriting.LEAST_DETERMINISTIC_TERMS - k, 9, 1, 4, None) for k in (1, 0)] == [False, True]
 
 
 def test_calls_by_name_trace_without_a_break():

@@ -35,7 +35,15 @@ def test_opcheck_of_its_parts():
     for operator, *arguments in [
         (parts._sorted_edges, dst, size),
         (parts._reduced_edges, x, weight, src, dst, by_dst, size, "sum", *no_ties),
-        (parts._dotted_edges, x, data((size, 2, 3)).requires_grad_(), src, dst, *no_ties),
+        (
+            parts._dotted_edges,
+            x,
+            data((size, 2, 3)).requires_grad_(),
+            src,
+            dst,
+            parts._sorted_edges(src, len(x)),
+            *no_ties,
+        ),
     ]:
         assert set(torch.library.opcheck(operator.default, tuple(arguments)).values()) == {"SUCCESS"}
 
@@ -47,7 +55,9 @@ def test_one_graph_serves_every_size(backend, reduce):
         arguments = graph((2, 3), (2,), nodes=7 + more, edges=40 + more, size=9 + more)
         with torch.compiler.set_stance("fail_on_recompile" if more else "default"), flag_gems.use_gems() as gems:
             assert_as_written_out(compiled, *arguments, reduce)
-        assert gems.report()["gather_reduce"]["gems"] == 4  # the result, the sharers and two gradients
+        assert gems.report()["gather_reduce"]["gems"] == 3 + (
+            reduce == "amax"
+        )  # the result, two gradients, and the ties
 
 
 def test_edges_whose_number_depends_on_data():

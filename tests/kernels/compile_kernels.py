@@ -74,7 +74,7 @@ def call_operators(dtype):
         ops.scatter_reduce_(table, 0, index(32, 64).contiguous(), src, "mean")
     if dtype.is_floating_point:
         ops.embedding_dense_backward(empty(1, 64).expand(5000, 64), index(5000), 2**17, 0, True)
-        ops.index_put_(empty(9, 999), [index(2**11)], empty(2**11, 999), True)
+        ops.index_put_(empty(9, 2**20), [index(1)], empty(1, 2**20), True)
         multiply_blocks(dtype)
         pool_bags(dtype)
         reduce_edges(dtype)
@@ -83,6 +83,8 @@ def call_operators(dtype):
     ops.scatter_(table, 0, dense_index, src, "multiply")
     torch.use_deterministic_algorithms(False)
     ops.index_put_(empty(2**17, 2), [index(2**17)], empty(2), True)
+    if dtype == torch.float32:
+        ops.index_put_(empty(9), [index(2**20)], empty(2**20), True)
 
 
 def pool_bags(dtype):

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import flag_gems
+from flag_gems.kernels.common import tiling
 from flag_gems.kernels.gather.read import plan_read
 from flag_gems.kernels.scatter import key_scan, segmented_reduce, update, winners, write
-from flag_gems.kernels.scatter import reduce as reductions
-from flag_gems.kernels.sort import choice, rank_sort
+from flag_gems.kernels.sort import choice, radix_sort, rank_sort
 from flag_gems.kernels.sort.radix_sort import plan_radix_sort
 from flag_gems.kernels.sort.rows import Rows
 from flag_gems.ops._common.slices import access_slices
@@ -136,28 +136,6 @@ def test_runs_across_groups_chunks_and_levels(law, count, name, launches, replan
     assert launches.kernels.count("gems_segmented_reduce_kernel") == (1 if count <= 32 else 2 if count <= 512 else 3)
 
 
-@pytest.mark.parametrize(
-    ("shape", "count", "reduce", "dtype"),
-    [
-        ((1, 9, 67), 150, "sum", torch.bfloat16),
-        ((1, 40, 1), 150, "amax", torch.float32),
-        ((3, 9, 23), 150, "mean", torch.float32),
-        ((2, 2, 33), 1, "sum", torch.int64),
-    ],
-)
-@pytest.mark.sanitize
-def test_sorted_rows_with_their_columns_spread(shape, count, reduce, dtype, launches, replan):
-    for module in update, reductions:
-        replan.setattr(module, "choose_strategy", lambda *_: "sorted")
-    replan.setattr(update, "scanning_pays", lambda *_: False)
-    replan.setattr(segmented_reduce, "spreading_pays", lambda *_: True)
-    replan.setattr(segmented_reduce, "FINAL_STEPS", 1)
-    src = data((shape[0], count, shape[2]), dtype, limit=1)
-    index = LAWS["skewed"](shape[1], count)[:, None].expand_as(src)
-    assert_like_native(torch.Tensor.scatter_reduce_, data(shape, dtype), 1, index, src, reduce)
-    assert launches[-1].arguments["spread_width"] == shape[0] * shape[2]
-
-
 @pytest.mark.parametrize("dtype", [torch.int8, torch.int64, torch.bfloat16])
 @pytest.mark.sanitize
 def test_crowded_products(dtype, launches):
@@ -215,6 +193,44 @@ def test_every_sort_is_stable(name, rows, count):
     index[-1] = rows - 1
     found, expected = sorted_by(name, rows, index, torch.arange(count, device=DEVICE)), index.sort(stable=True)
     gems_assert_equal(torch.stack(found).long(), torch.stack(expected))
+
+
+@pytest.mark.parametrize("rows", [200, 600])  # one pass, and two
+@pytest.mark.parametrize("descent", [None, 1, 1024, 2099])
+@pytest.mark.usefixtures("with_smem")
+@pytest.mark.sanitize
+def test_the_check_for_sorted_keys_sees_any_descent(rows, descent, launches, replan):
+    replan.setattr(radix_sort, "LEAST_ROWS_TO_CHECK", 2100)
+    index = LAWS["sorted"](rows - 1, 2100) + 1
+    if descent:
+        index[descent] = 0
+    for count in 2100, 2099:
+        launches.clear()
+        found = sorted_by("radix", rows, index[:count], torch.arange(count, device=DEVICE))
+        gems_assert_equal(torch.stack(found).long(), torch.stack(index[:count].sort(stable=True)))
+        assert ("gems_ordered_keys_kernel" in launches.kernels) == (count == 2100)
+
+
+@pytest.mark.parametrize(("picks", "columns", "sorts"), [(1, 67, False), (1, 68, False), (1, 66, True), (2, 67, True)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.sanitize
+def test_one_pick_of_many_columns_needs_no_sort(picks, columns, sorts, dtype, launches, replan):
+    replan.setattr(update, "MANY_COLUMNS", 67)
+    table, values = data((3, columns), dtype), data((picks, columns), dtype)
+    table[:, 0], values[:, 0] = 0, 2**-130  # which an atomic would flush
+    assert_like_native(lambda x, i, v: x.index_put_((i,), v, accumulate=True), table, indices(3, (picks,)), values)
+    assert (launches.kernels != ["gems_write_by_index_kernel"]) == sorts
+
+
+@pytest.mark.parametrize("law", ["sorted", "skewed"])
+@pytest.mark.usefixtures("with_smem")
+@pytest.mark.sanitize
+def test_short_runs_may_stay_unmerged(law, launches, replan):
+    replan.setattr(update, "choose_strategy", lambda *_: "atomic")
+    replan.setattr(write, "FEW_PICKS", 1)
+    replan.setattr(tiling, "SMALL", 0)
+    assert_adds_exactly(700, 3, LAWS[law](700, 1101), torch.float32)
+    assert launches[0].arguments["merges"] == tiling.THREADS
 
 
 @pytest.mark.parametrize("beyond", [0, 1])

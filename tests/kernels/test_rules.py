@@ -5,6 +5,7 @@ import torch
 
 from flag_gems.kernels.common import tiling
 from flag_gems.kernels.common.access import Access, Axis, Index
+from flag_gems.kernels.gather import read
 from flag_gems.kernels.scatter import private_sums, segmented_reduce, tile_sums, update, winners, write
 from flag_gems.kernels.sort.rows import Rows
 from flag_gems.runtime.device import Hardware
@@ -17,7 +18,7 @@ f16, f32, f64, i8 = torch.float16, torch.float32, torch.float64, torch.int8
 
 @pytest.fixture(autouse=True)
 def _on_an_h100(monkeypatch):
-    for module in (private_sums, tiling):
+    for module in (private_sums, read, tiling):
         monkeypatch.setattr(module, "hardware", lambda _: H100)
 
 
@@ -41,6 +42,7 @@ CACHED_LINES, LINE = H100.cache_bytes // (6 * 24 * 8), winners.LINE_BYTES // 4
 BIG, LARGE_ROWS = 10**6, update.LARGE_BYTES // update.WIDE_ROW_BYTES
 WIDE, SWAP_ROWS = update.WIDE_ROW_BYTES // 4, update.MANY_SWAPS // update.SWAP_WIDTH
 MANY, OFTEN = winners.LEAST_POSITIONS, private_sums.MANY_REPEATS
+FEW_LINES = private_sums.FEW_WAVES * private_sums.RESIDENT * H100.sms // 8
 THRESHOLDS = {  # the reduction, a call that stays atomic, its neighbour, and the neighbour's strategy
     "large": ("add", slices(10**5, LARGE_ROWS - 1, WIDE), slices(10**5, LARGE_ROWS, WIDE), "sorted"),
     "wide": ("max", slices(10**5, BIG, WIDE - 4), slices(10**5, BIG, WIDE), "sorted"),
@@ -59,6 +61,9 @@ THRESHOLDS = {  # the reduction, a call that stays atomic, its neighbour, and th
     "shared memory": ("add", slices(57_853, BIG, lines=200), slices(57_852, BIG, lines=200), "private"),
     "a full card": ("add", slices(30_000, 30_000, lines=9), slices(30_000, 30_000, lines=99), "private"),
     "a lone term": ("add", crossed(BIG, 1, 1), crossed(BIG, 2, 1), "private"),
+    "few picks": ("add", *[slices(2, private_sums.FEW_PICKS - k, lines=9999) for k in (1, 0)], "private"),
+    "few waves": ("add", slices(2, 8, lines=FEW_LINES), slices(2, 8, lines=FEW_LINES + 1), "private"),
+    "short lines": ("add", slices(8, 15, lines=9999), slices(9, 15, lines=9999), "private"),
     "sectors read twice": ("add", crossed(CACHED_LINES + 1), crossed(CACHED_LINES), "private"),
     "many writes": (None, slices(9, MANY // 4 - 1, 4), slices(9, MANY // 4, 4), "winners"),
     "wide writes": (None, slices(9, MANY, 3), slices(9, MANY, 4), "winners"),
@@ -120,27 +125,82 @@ def test_only_narrow_rows_are_merged(reduce, plain, merged):
     ],
 )
 def test_fusing_a_gradient(unfused, fused):
-    def pays(bound, picks, columns, lines=1):
-        access = slices(bound, picks, columns, lines)
-        access = access._replace(axes=tuple(axis._replace(indices=(axis.values,)) for axis in access.axes))
-        sums = tile_sums.Sums(access, 1, access.table.shape, f32)
-        return tile_sums.fusing_pays(sums, tile_sums.choose_tile(sums, H100), H100)
-
-    assert [pays(*unfused), pays(*fused)] == [False, True]
+    assert [fuses(by_element(*unfused)), fuses(by_element(*fused))] == [False, True]
 
 
 def test_a_large_gradient_of_whole_sectors_is_not_fused():
-    def pays(columns):
-        access = slices(400, 100, columns, lines=1000)
-        sums = tile_sums.Sums(access, 1, access.table.shape, f32)
-        return tile_sums.fusing_pays(sums, tile_sums.choose_tile(sums, H100), H100)
+    assert [fuses(slices(400, 100, columns, lines=1000)) for columns in (8, 7)] == [False, True]
 
-    assert [pays(8), pays(7)] == [False, True]
+
+def by_element(*sizes, **options):
+    access = slices(*sizes, **options)
+    return access._replace(axes=tuple(axis._replace(indices=(axis.values,)) for axis in access.axes))
+
+
+def fuses(access):
+    sums = tile_sums.Sums(access, 1, access.table.shape, f32)
+    return tile_sums.fusing_pays(sums, tile_sums.choose_tile(sums, H100), H100)
+
+
+def test_a_sparse_gradient_is_not_fused_in_ragged_strips():
+    sides = (16_000, 4000, 877), (16_000, 4001, 877), (16_000, 4000, 880)
+    assert [fuses(by_element(*sizes)) for sizes in sides] == [False, True, True]
+
+
+def test_a_gradient_is_not_fused_across_its_values():
+    def with_stride(stride):
+        lines, picks, columns = (access := by_element(40_000, 20_000, lines=99)).axes
+        return access._replace(axes=(lines._replace(values=1), picks._replace(values=stride), columns))
+
+    assert [fuses(with_stride(stride)) for stride in (8, 7)] == [False, True]
+
+
+def test_copies_let_strips_stay_wide():
+    def strip(repeats):
+        return private_sums.choose_tile(slices(100, 100 * repeats, 1056), False, "kept").strip
+
+    assert [strip(2 * private_sums.TERMS_A_COPY - k) for k in (1, 0)] == [8, 16]
+
+
+def test_ragged_strips_are_read_only_where_they_help():
+    def is_in_strips(bound, columns):
+        return read.tile_read(by_element(bound, 9999, columns)).tiles[0][0][0] == read.STRIP
+
+    in_l1, in_l2 = read.L1_BYTES // (8 * read.STRIP), H100.cache_bytes // tiling.CACHE_SHARE // (4 * 99)
+    assert [is_in_strips(bound, 99) for bound in (in_l1, in_l1 + 1, in_l2, in_l2 + 1)] == [True, False, False, True]
+    assert is_in_strips(in_l2, 96)
+
+
+def test_lines_beyond_the_l1_cache_share_long_indices():
+    def is_by_lines(bound, picks):
+        return len(read.tile_read(slices(bound, picks, lines=16)).tiles) > 2
+
+    bound, picks = read.L1_BYTES // 4, H100.cache_bytes // tiling.CACHE_SHARE // 32
+    sides = (bound, picks + 1), (bound + 1, picks), (bound + 1, picks + 1)
+    assert [is_by_lines(*sizes) for sizes in sides] == [False, False, True]
+
+
+def test_short_runs_are_merged_only_in_the_narrowest_rows():
+    def nearness(repeats, columns):
+        access = slices(10**5, 10**5 * repeats, columns)
+        return write.nearness(access, "add", tiling.tile(access))
+
+    long, narrowest = write.LONG_RUN, write.NARROWEST
+    sides = (long - 1, narrowest + 1), (long, narrowest + 1), (long - 1, narrowest)
+    assert [nearness(*side) for side in sides] == [tiling.THREADS, 1, 1]
+
+
+def test_only_wide_rows_without_vectors_are_ragged():
+    assert [segmented_reduce.has_ragged_rows(Rows.of(slices(9, 9, width))) for width in (63, 65, 66)] == [
+        False,
+        True,
+        False,
+    ]
 
 
 def split(rows, width, dtype=f32):
-    sorted_rows = Rows.of(slices(9, rows, width, dtype=dtype))
-    return segmented_reduce.choose_split(rows, sorted_rows, H100, width // sorted_rows.vector, first=True)
+    settings = H100, segmented_reduce.STRIP_BYTES, segmented_reduce.UNROLL
+    return segmented_reduce.choose_split(rows, Rows.of(slices(9, rows, width, dtype=dtype)), *settings, first=True)
 
 
 def test_one_group_walks_few_rows_only_if_their_columns_fill_the_card():

@@ -51,6 +51,7 @@ LAYOUTS = {  # a table, the dim, and an index that expands to the values' shape
     "transposed, with its own indices": lambda: (data((50, 21)).t(), 1, indices(50, (21, 77))),
     "strips": lambda: (data((9, 70)), 0, indices(9, (19, 70))),
     "long lines": lambda: (data((11, 50)), 1, indices(50, (11, 1100))),
+    "long lines of narrow rows": lambda: (data((11, 50, 3)), 1, indices(50, (11, 400, 3))),
     "only short axes": lambda: (data((3, 6, 5, 7, 3)), 2, indices(5, (3, 5, 9, 6, 2))),
 }
 
@@ -62,6 +63,7 @@ def test_large_tilings_reach_each_position_once(layout, replan):
         (tiling, "SMALL", 0),
         (tiling, "LONG_LINE", 1),
         (read, "STRIP", 16),
+        (read, "L1_BYTES", 2**20 if layout == "strips" else 0),
         (write, "STRIP_BYTES", 64),
         (write, "CACHE_SHARE", 2**40 if layout == "strips" else 1),
         (update, "choose_strategy", lambda *_: "atomic"),

@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import flag_gems
+from flag_gems.ops._common import compressed
 
-from ..accuracy_utils import DEVICE, data, gems_assert_close, gems_assert_equal
+from ..accuracy_utils import DEVICE, data, determinism, gems_assert_close, gems_assert_equal
 
 pytestmark = pytest.mark.mm
 
@@ -181,6 +182,40 @@ def test_a_broken_pattern_is_noticed(offsets, indices):
     for factors in (sparse, data((4, 2))), (data((2, 3)), sparse):
         with pytest.raises((IndexError, RuntimeError), match=r"out of bounds|must rise"):
             ours(torch.mm, *factors)
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype", "per_row", "is_native"),
+    [
+        (64, torch.float32, 4, True),
+        (64, torch.float32, 3, False),
+        (60, torch.float32, 8, False),
+        (64, torch.float64, 4, True),
+        (64, torch.float16, 4, False),
+        *[(65, torch.float16, 4, True)] * (DEVICE == "cuda"),  # the CPU has no such product
+    ],
+)
+def test_where_cusparse_wins_it_runs_unless_we_must(width, dtype, per_row, is_native, replan):
+    replan.setattr(compressed, "MANY_TERMS", 5 * 3 * 64)
+    sparse, dense = torch.ones(5, per_row, dtype=dtype, device=DEVICE).to_sparse_csr(), data((per_row, width), dtype)
+    for _ in range(2):
+        with flag_gems.use_gems() as gems:
+            found = sparse @ dense
+        assert gems.report()["mm"]["reasons"] == ({compressed.SLOWER: 1} if is_native else {})
+        gems_assert_equal(ours(torch.mm, sparse, dense), found)
+    with flag_gems.use_gems() as gems, determinism(True):
+        sparse @ dense
+    assert not gems.report()["mm"]["native"]
+
+
+@pytest.mark.parametrize(("width", "least_terms", "native"), [(65, 20 * 65, 1), (65, 20 * 65 + 1, 0), (64, 1, 0)])
+def test_large_sampled_products_without_vectors_go_to_native(width, least_terms, native, replan):
+    replan.setattr(compressed, "MANY_TERMS", least_terms)
+    arguments = torch.ones(5, 4, device=DEVICE).to_sparse_csr(), data((5, width)), data((4, width)).t()
+    with flag_gems.use_gems() as gems:
+        found = torch.sparse.sampled_addmm(*arguments)
+    assert gems.report()["sparse_sampled_addmm"]["native"] == native
+    gems_assert_equal(ours(torch.sparse.sampled_addmm, *arguments).values(), found.values())
 
 
 def test_other_forms_go_to_native():

@@ -224,8 +224,9 @@ def test_another_release_is_left_alone(monkeypatch):
 
 def test_both_sides_of_the_choice_to_fuse(monkeypatch):
     monkeypatch.setattr(adapter, "INTERPRETED", False)
-    monkeypatch.setattr(adapter, "hardware", lambda _: Hardware(132, 6400, 0))
-    sides = [(16, 199), (15, 10**6), (16, 200)]
+    monkeypatch.setattr(adapter, "hardware", lambda _: Hardware(2, 0, 0))
+    least = 2 * adapter.TERMS_AN_SM // 16 - adapter.NODE_TERMS
+    sides = [(16, least - 1), (15, 10**6), (16, least)]
     assert [FUSING_PAYS(torch.empty(1, width), edges) for width, edges in sides] == [False, False, True]
 
 

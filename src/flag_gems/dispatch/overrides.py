@@ -1,5 +1,6 @@
 """Which operators are on, and the choice that each makes between our function and native."""
 
+import contextvars
 import ctypes
 import functools
 import logging
@@ -9,7 +10,7 @@ from typing import Any
 from ..registry import PLANNED, REGISTRY, SHORTCUTS, UNPUBLISHED, Row
 from ..runtime.compat import dispatcher
 from ..runtime.entries import IN_PYTHON, OFF, ON, Entries, Entry
-from ..runtime.fallback import REJECTED, DecomposeError, UnsupportedError, is_rejection, reason_of
+from ..runtime.fallback import REJECTED, DecomposeError, SlowerError, UnsupportedError, insists, is_rejection, reason_of
 from ..runtime.native import Planned
 from . import counts
 from .composites import entries_around_autograd
@@ -66,12 +67,22 @@ class Overrides:
     def _new_entries(self, name: str) -> list[Entry]:
         return [entry for row in ROWS if row.function.__name__ == name for entry in self._entries_for(row)]
 
+    def _call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except SlowerError:
+            if not self._is_strict():
+                raise
+        insisting = contextvars.copy_context()
+        insisting.run(insists.set, True)
+        return insisting.run(function, *args, **kwargs)
+
     def _entries_for(self, row: Row) -> list[Entry]:
         function, name, overload = row.implementation, row.function.__name__, dispatcher.overload_named(row.overload)
 
         def override(_keyset: Any, *args: Any, **kwargs: Any) -> Any:
             try:
-                result = function(*args, **kwargs)
+                result = self._call(function, args, kwargs)
             except DecomposeError:
                 return NotImplemented
             except UnsupportedError as reason:

@@ -4,13 +4,14 @@ A sum's gradient is the sum with the edges reversed, and a dot product for each 
 the terms that tie with it.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..kernels.common.dtypes import computed_in
-from ..runtime.compat.tensors import is_transforming
+from ..runtime.compat.tensors import is_subclass_like, is_transforming
 from . import _primitives, _unfused
 from ._shared_sorts import sorted_edges
 
@@ -35,13 +36,13 @@ def reduce_edges(
 ) -> Tensor:
     if is_transforming():  # a custom operator would lose the derivative
         return _unfused.reduced_edges(x, weight, src, dst, None, size, reduce, *ties)
-    return _primitives.reduced_edges(x, weight, src, dst, sorted_edges(dst, size), size, reduce, *ties)
+    return _reduced_edges(x, weight, src, dst, sorted_edges(dst, size), size, reduce, *ties)
 
 
 def dot_edges(left: Tensor, right: Tensor, src: Tensor, dst: Tensor, ties: Ties) -> Tensor:
     if is_transforming():
         return _unfused.dotted_edges(left, right, src, dst, None, *ties)
-    return _primitives.dotted_edges(left, right, src, dst, sorted_edges(src, left.shape[0]), *ties)
+    return _dotted_edges(left, right, src, dst, sorted_edges(src, left.shape[0]), *ties)
 
 
 def _save_reduction(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -86,8 +87,25 @@ def _dots_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return to_left, to_right, *[None] * 7
 
 
-for _operator, _backward, _save in (
-    (_primitives.reduced_edges, _reduction_backward, _save_reduction),
-    (_primitives.dotted_edges, _dots_backward, _save_dots),
-):
-    torch.library.register_autograd(_operator, _backward, setup_context=_save, lib=_primitives.LIBRARY)
+def _differentiable(operator: _primitives.Primitive, save: Callable[..., None], backward: Any) -> Callable[..., Tensor]:
+    """Tracers get an operator that has the derivative. Plain calls spare the host that, which halves their cost."""
+    torch.library.register_autograd(operator.traced, backward, setup_context=save, lib=_primitives.LIBRARY)
+
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        save(ctx, inputs, output := operator.no_grad(*inputs))
+        return output
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type("GatherReduce", (torch.autograd.Function,), methods)
+
+    def call(first: Tensor, second: Tensor | None, *rest: Any) -> Tensor:
+        if is_subclass_like(first):
+            return operator.traced(first, second, *rest)
+        is_wanted = torch.is_grad_enabled() and (first.requires_grad or (second is not None and second.requires_grad))
+        return (function.apply if is_wanted else operator.no_grad)(first, second, *rest)
+
+    return call
+
+
+_reduced_edges = _differentiable(_primitives.reduced_edges, _save_reduction, _reduction_backward)
+_dotted_edges = _differentiable(_primitives.dotted_edges, _save_dots, _dots_backward)

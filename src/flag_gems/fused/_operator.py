@@ -29,7 +29,7 @@ def gather_reduce(
     return torch.ops.flag_gems.gather_reduce.default(x, src, dst, size, weight, reduce)
 
 
-def _decomposition(
+def decomposition(
     x: Tensor, src: Tensor, dst: Tensor, size: int, weight: Tensor | None = None, reduce: str = "sum"
 ) -> Tensor:
     _check(x, src, dst, size, weight, reduce)
@@ -79,4 +79,4 @@ LIBRARY.define(
     'gather_reduce(Tensor x, Tensor src, Tensor dst, SymInt size, Tensor? weight=None, str reduce="sum") -> Tensor',
     tags=[torch.Tag.pt2_compliant_tag],
 )
-LIBRARY.impl("gather_reduce", _decomposition, "CompositeImplicitAutograd")
+LIBRARY.impl("gather_reduce", decomposition, "CompositeImplicitAutograd")

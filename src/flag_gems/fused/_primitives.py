@@ -6,7 +6,7 @@ The sort is one of them, so that a compiled graph can share it among its layers.
 import contextlib
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -57,23 +57,38 @@ def _counted(planner: Kernel, unfused: Kernel) -> Kernel:
     return gather_reduce
 
 
-def _define(name: str, parameters: str, fake: Kernel, ours: Kernel | None = None) -> Any:
-    unfused = getattr(_unfused, name)
-    ours = ours or _counted(getattr(edges, name), unfused)
+def _define(name: str, parameters: str, fake: Kernel, ours: Kernel, unfused: Kernel) -> Any:
     dispatcher.hide_from_compile(ours)
-    LIBRARY.define(f"_{name}({parameters}) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
-    LIBRARY.impl(f"_{name}", unfused, "CompositeExplicitAutograd")
-    LIBRARY.impl(f"_{name}", ours, *BACKEND)
-    torch.library.register_fake(f"flag_gems::_{name}", fake, lib=LIBRARY)
-    return getattr(torch.ops.flag_gems, f"_{name}").default
+    LIBRARY.define(f"{name}({parameters}) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
+    LIBRARY.impl(name, unfused, "CompositeExplicitAutograd")
+    LIBRARY.impl(name, ours, *BACKEND)
+    torch.library.register_fake(f"flag_gems::{name}", fake, lib=LIBRARY)
+    return getattr(torch.ops.flag_gems, name).default
+
+
+class Primitive(NamedTuple):
+    """Two operators with the same kernels. A derivative puts Python on each call once more, even without gradients."""
+
+    traced: Any  # _differentiable.py gives it one
+    no_grad: Any
+
+
+def _primitive(name: str, parameters: str, fake: Kernel) -> Primitive:
+    unfused = getattr(_unfused, name)
+    kernels = fake, _counted(getattr(edges, name), unfused), unfused
+    return Primitive(*[_define(f"_{name}{ending}", parameters, *kernels) for ending in ("", "_no_grad")])
 
 
 sorted_edges = _define(
-    "sorted_edges", edges.SORTED, lambda index, _: index.new_empty(2, index.shape[0], dtype=torch.int32), sort
+    "_sorted_edges",
+    edges.SORTED,
+    lambda index, _: index.new_empty(2, index.shape[0], dtype=torch.int32),
+    sort,
+    _unfused.sorted_edges,
 )
-reduced_edges = _define(
+reduced_edges = _primitive(
     "reduced_edges", edges.REDUCED, lambda x, _w, _src, _dst, _by_dst, size, *_: x.new_empty(size, *x.shape[1:])
 )
-dotted_edges = _define(
+dotted_edges = _primitive(
     "dotted_edges", edges.DOTTED, lambda left, _right, src, *_: left.new_empty(src.shape[0], left.shape[1])
 )

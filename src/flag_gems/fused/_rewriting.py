@@ -14,6 +14,7 @@ from torch.fx import Graph, Node
 from ..ops._common.checks import FLOATS
 from ..runtime.compat.dynamo import are_same_sizes, likely_size, traced_into
 from ..runtime.device import INTERPRETED, device, hardware
+from ..runtime.operand import VECTOR_BYTES
 from . import _primitives
 from ._patterns import (
     Index,
@@ -28,17 +29,21 @@ from ._patterns import (
     value_of,
 )
 
-LEAST_WIDTH = 32
-LEAST_DETERMINISTIC_TERMS = 1 << 20
+LEAST_WIDTH = 64  # narrower rows don't repay the sort
+TERMS_AN_SM = 3 << 19  # with fewer, the host sets a layer's pace, and our calls take it longer than Inductor's
+LEAST_DETERMINISTIC_TERMS = 1 << 24
 
 
-def fusing_pays(edges: int, rows: int, width: int, where: torch.device) -> bool:
+def fusing_pays(edges: int, rows: int, width: int, itemsize: int, where: torch.device) -> bool:
     """Inductor fuses these into one kernel with atomics. We win on the terms that share a row of the result."""
     if INTERPRETED:
         return True
     if torch.are_deterministic_algorithms_enabled():  # it then writes out the terms, and native sorts them
         return edges * width >= LEAST_DETERMINISTIC_TERMS
-    return width >= LEAST_WIDTH and (edges - rows) * width >= hardware(where).cache_bytes
+    card = hardware(where)
+    # Without vectors we are no faster than atomics that stay in the cache.
+    is_faster = width * itemsize % VECTOR_BYTES == 0 or 2 * rows * width * itemsize > card.cache_bytes
+    return is_faster and width >= LEAST_WIDTH and (edges - rows) * width >= TERMS_AN_SM * card.sms
 
 
 def rewrite(graph: Graph) -> None:
@@ -85,7 +90,11 @@ def _fused_reduction(node: Node, reduction: Reduction, edges: _Edges) -> Node | 
     base, dst, terms, reduce = reduction
     result, like = value_of(node), value_of(terms)
     sizes = [likely_size(size) for size in (like.shape[0], result.shape[0], math.prod(like.shape[1:]))]
-    if not (all(sizes) and fusing_pays(sizes[0], sizes[1], sizes[2], result.device) and _is_contiguous(result)):
+    if not (
+        all(sizes)
+        and fusing_pays(sizes[0], sizes[1], sizes[2], result.dtype.itemsize, result.device)
+        and _is_contiguous(result)
+    ):
         return None
     if value_of(dst.vector).device != result.device or like.device != result.device:
         return None
@@ -192,7 +201,7 @@ def _reduce(
         x = sides[0][0].new_ones(features).expand_as(sides[0][0])
     src = torch.arange(dst.shape[0], device=dst.device) if src is None else src
     x, weight = _by_heads(x.to(common), heads), _weight(weights, features[:heads], common)
-    out = _primitives.reduced_edges(x, weight, src, dst, sort, size, reduce, *_ties(sides, heads))
+    out = _primitives.reduced_edges.no_grad(x, weight, src, dst, sort, size, reduce, *_ties(sides, heads))
     out = out.view(size, *features)
     return (out if start is None else start + out).to(dtype)
 
@@ -211,7 +220,7 @@ def _dots(
 ) -> Tensor:
     common = torch.promote_types(torch.promote_types(left.dtype, right.dtype), dtype)
     factors = [_by_heads(tensor.to(common), heads) for tensor in (left, right)]
-    out = _primitives.dotted_edges(*factors, src, dst, sort, *_ties(sides, heads))
+    out = _primitives.dotted_edges.no_grad(*factors, src, dst, sort, *_ties(sides, heads))
     return out.view(src.shape[0], *left.shape[1 : 1 + heads], *[1] * (rank - 1 - heads)).to(dtype)
 
 

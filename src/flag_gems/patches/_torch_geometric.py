@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ..dispatch import counts
-from ..fused import gather_reduce
+from ..fused._operator import decomposition
 from ..ops._common.checks import FLOATS, INDEX_DTYPES
 from ..runtime.compat.tensors import has_hooks, is_subclass_like, is_transforming
 from ..runtime.device import INTERPRETED, device, hardware
@@ -30,12 +30,14 @@ LAYERS = """MessagePassing APPNP ChebConv ClusterGCNConv GATConv GCN2Conv GCNCon
 AGGREGATIONS = {"SumAggregation": "sum", "MeanAggregation": "mean", "MaxAggregation": "amax", "MinAggregation": "amin"}
 HOOKS = [f"_{stage}_forward_{when}hooks" for stage in ("message", "aggregate") for when in ("pre_", "")]
 LEAST_WIDTH = 16
+TERMS_AN_SM = 1 << 20  # with fewer, the host sets a layer's pace, and fusing gives it more to do
+NODE_TERMS = 4  # a layer's other work on a node, in the time of an edge
 
 
 def fusing_pays(x: Tensor, edges: int) -> bool:
-    """The passes over memory that it saves must outlast the host's longer work."""
     width = math.prod(x.shape[1:])
-    return INTERPRETED or (width >= LEAST_WIDTH and 2 * edges * width >= hardware(x.device).cache_bytes)
+    terms = edges * width + NODE_TERMS * min(x.numel(), edges * width)
+    return INTERPRETED or (width >= LEAST_WIDTH and terms >= TERMS_AN_SM * hardware(x.device).sms)
 
 
 class Messages:
@@ -123,7 +125,7 @@ class _Adapter:
         if ptr is not None or type(dim_size) is not int or not _is_plain(index, INDEX_DTYPES):
             return self._aggregate(module, messages.written_out(), index, ptr, dim_size, dim)
         counts.count((NAME, None))
-        return gather_reduce(messages.x, messages.src, index, dim_size, messages.weight, messages.reduce)
+        return decomposition(messages.x, messages.src, index, dim_size, messages.weight, messages.reduce)
 
 
 def _is_plain(tensor: Any, dtypes: tuple[torch.dtype, ...]) -> bool:

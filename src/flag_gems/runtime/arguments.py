@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .fallback import insists
 from .operand import Buffer, Operand, Pointer, SparseOperand
 from .scalars import bits_of
 from .sizes import Real
@@ -19,7 +20,7 @@ ELEMENT_LAYOUTS = (torch.sparse_csr, torch.sparse_csc)
 
 
 class Description(NamedTuple):
-    key: tuple[Any, ...]  # the mode, the form of each argument, and which inputs are negative, 0, 1 or larger
+    key: tuple[Any, ...]  # the modes, the form of each argument, and which inputs are negative, 0, 1 or larger
     inputs: list[int]
     tensors: list[Tensor]
 
@@ -33,7 +34,7 @@ def describe(arguments: Iterable[Any]) -> Description:
     tensors: list[Tensor] = []
     forms = [_form(argument, inputs, tensors) for argument in arguments]
     signs = [2 if value > 1 else -1 if value < 0 else value for value in inputs]
-    return Description((torch.are_deterministic_algorithms_enabled(), forms, signs), inputs, tensors)
+    return Description(((torch.are_deterministic_algorithms_enabled(), insists.get()), forms, signs), inputs, tensors)
 
 
 def _form(item: Any, inputs: list[int], tensors: list[Tensor]) -> tuple[Any, ...]:

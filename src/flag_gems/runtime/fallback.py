@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 from .compat.tensors import is_subclass_like
@@ -11,6 +12,13 @@ REJECTED = "arguments that our checks reject"
 
 class UnsupportedError(NotImplementedError):
     """The native kernel must run this call. The message is the reason that reports show."""
+
+
+class SlowerError(UnsupportedError):
+    """The native kernel is faster on this call. While `insists` is set, a planner does not raise it."""
+
+
+insists: ContextVar[bool] = ContextVar("insists", default=False)
 
 
 class DecomposeError(NotImplementedError):

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 
 from ...runtime.device import hardware
-from ...runtime.operand import Operand
+from ...runtime.operand import Operand, Pointer
 from ...runtime.sizes import ceil_div
-from ...runtime.tracing import launch
+from ...runtime.tracing import launch, workspace
 from .access import vectors
 from .pdl import launch_dependents
 
@@ -26,6 +26,12 @@ def plan_clear(table: Operand) -> None:
         words=words,
         USE_PDL=pdl,
     )
+
+
+def zeroed_flag(where: torch.device) -> Pointer:
+    flag = workspace(4, torch.int32, where)
+    plan_clear(Operand((4,), (1,), flag))
+    return flag
 
 
 @triton.jit

@@ -12,10 +12,13 @@ from .reductions import combine
 
 
 @triton.jit
-def merge_duplicates(offsets: tl.tensor, rows: tl.tensor, mask: tl.tensor, REDUCE: tl.constexpr) -> tl.tuple:
+def merge_duplicates(
+    offsets: tl.tensor, rows: tl.tensor, mask: tl.tensor, near: tl.tensor, REDUCE: tl.constexpr
+) -> tl.tuple:
     """One of the lanes that share an offset takes over the rows of the rest. Returns the new rows and mask.
 
     offsets, mask: [lanes]. rows: [lanes, vector]. The launch must ask for 4 bytes of `smem` for each lane.
+    Nothing is combined unless some offset occurs in two groups of `near` lanes, which is a power of two.
     """
     LANES: tl.constexpr = offsets.shape[0]
     lane, keys = tl.arange(0, LANES), tl.where(mask, offsets, -1)
@@ -26,8 +29,10 @@ def merge_duplicates(offsets: tl.tensor, rows: tl.tensor, mask: tl.tensor, REDUC
     tl.debug_barrier()
     owner = smem.load_int(shared, slot)
     follows = mask & (owner != lane) & (tl.gather(keys, owner, axis=0) == keys)
-    if REDUCE != "last":  # noqa: SIM102 (the first condition is the compiler's)
-        if tl.max(follows.to(tl.int32)) > 0:
+    if REDUCE != "last":
+        pays = tl.max(tl.where(follows, owner ^ lane, 0)) >= near
+        follows &= pays
+        if pays:
             earlier = smem.exchange(shared, slot, lane, follows)
             tl.debug_barrier()
             # The list runs from the owner to the latest follower, and on to the earliest, who found the owner.

@@ -29,7 +29,7 @@ CACHE_SHARE = 3  # with lines that filled half of the L2 cache, scattered indice
 # Up to this rank, axes that vanish are replaced by padding, so that a length of 1 needs no kernel of its own.
 STEADY_RANK = 4
 
-Patch = tuple[tuple[int, int], tuple[int, int]]  # two axes, each with its extent
+Patch = tuple[tuple[int, int], ...]  # some axes, each with its extent
 
 
 class Tiling(NamedTuple):
@@ -95,7 +95,7 @@ def tile(access: Access, steps: int = STEPS, reads: bool = False, strip: int = 0
 
 
 def _choose_patch(access: Access, axes: list[Axis], reads: bool, strip: int, lines: int, block: int) -> Patch | None:
-    """The two axes that neighbouring threads should cover together, if going along the first alone would not do."""
+    """The axes that neighbouring threads should cover together, if going along the first alone would not do."""
 
     def extent(axis: int, wanted: int) -> tuple[int, int]:
         return axis, axes[axis].size if axes[axis].size < 2 * wanted else wanted
@@ -112,8 +112,11 @@ def _choose_patch(access: Access, axes: list[Axis], reads: bool, strip: int, lin
     first, picks = axes[0], [k for k, axis in enumerate(axes) if not axis.table]
     if picks and first.has_own_indices and 0 < 2 * strip <= first.size:
         return (0, strip), (picks[0], axes[picks[0]].size)
-    if not first.table and len(axes) > 1 and first.size >= LONG_LINE * block and lines > 1:
-        return (0, block), (1, ceil_div(axes[1].size, ceil_div(axes[1].size, lines)))
+    if lines > 1 and picks and picks[0] < min(2, len(axes) - 1):
+        (along, *_), columns = picks, first.size if picks[0] else 1
+        if columns <= THREADS // LONG_LINE and columns * axes[along].size >= LONG_LINE * block:
+            line = along + 1, ceil_div(axes[along + 1].size, ceil_div(axes[along + 1].size, lines))
+            return *[(0, columns)] * along, (along, block // floor_pow2(columns)), line
     return None
 
 

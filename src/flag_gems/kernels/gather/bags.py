@@ -14,10 +14,10 @@ from ...runtime.operand import Operand, Pointer
 from ...runtime.sizes import ceil_div, ceil_pow2, floor_pow2, isqrt, maximum, minimum
 from ...runtime.tracing import launch, workspace
 from ..common.access import vector_of
-from ..common.columns import SPREAD, load_columns, store_columns
 from ..common.dtypes import computed_in, widen
 from ..common.reductions import divide
 from ..common.search import count_below
+from .columns import SPREAD, load_columns, store_columns
 
 THREADS, MOST_LANES = 128, 32
 LEAST_SPREAD_WIDTH = 17

@@ -7,20 +7,22 @@ import triton.language as tl
 
 from ...runtime.device import hardware
 from ...runtime.scalars import BITS
-from ...runtime.sizes import floor_pow2, minimum
+from ...runtime.sizes import floor_pow2, maximum, minimum
 from ...runtime.tracing import launch
 from ..common.access import Access, assert_in_bounds, look_up, offset_of, vectors
-from ..common.tiling import CACHE_SHARE, MOST_LINES, Tiling, tile, tile_position
+from ..common.tiling import CACHE_SHARE, MOST_LINES, SECTOR_BYTES, Tiling, tile, tile_position
 
 STRIP = 32  # columns; more would push each other's rows out of the L1 cache
-L1_BYTES = 128 << 10  # what stays in that cache while the indices and the result stream through
+L1_BYTES = 256 << 10
 
 
 def tile_read(access: Access) -> Tiling:
     """Strips keep the table in a cache, and several lines at once keep their shared indices there."""
     cached, itemsize = hardware(access.table.device).cache_bytes // CACHE_SHARE, access.table.dtype.itemsize
     line_bytes = itemsize * math.prod([index.bound for index in access.indices])
-    strips_help = STRIP * line_bytes <= L1_BYTES or access.destinations * itemsize > cached
+    # Ragged strips share sectors of the result, which is worth it only if they bring the table nearer.
+    is_ragged = access.destinations * itemsize // maximum(line_bytes, 1) * itemsize % SECTOR_BYTES
+    strips_help = not is_ragged or 2 * STRIP * line_bytes <= L1_BYTES or access.destinations * itemsize > cached
     index_bytes = access.positions // access.width * access.indices[0].pointer.dtype.itemsize
     lines = 1
     if access.width > 1 and index_bytes > cached // 4 and line_bytes > L1_BYTES:

@@ -33,10 +33,11 @@ MOST_TERMS = 16  # for a thread; more would save little of the work that its sta
 WIDEST_STRIP, NARROWEST_STRIP = 32, 4
 SHORT_RUN = 8  # neighbouring terms that one thread may take, so that fewer threads collide
 TERMS_A_SLOT = 2  # that each copy should take in
-TERMS_A_COPY = 4
+TERMS_A_COPY = 4  # for each slot, from which copies rather than narrower strips are to fill the card
 LAUNCH_TERMS = 8  # that a thread adds in the time of a second launch
 SPEEDUP = 4  # of adds in shared memory over atomics in the L2 cache
 MANY_REPEATS = 16
+FEW_PICKS, FEW_WAVES = 16, 3
 SPARSEST = 8  # destinations for each term, where atomics would take more passes over memory
 
 
@@ -87,6 +88,13 @@ def _leading(axes: list[Axis], extent: int) -> list[Axis]:
     return [axis for k, axis in enumerate(axes) if math.prod([faster.size for faster in axes[:k]]) < extent]
 
 
+def has_few_terms(access: Access, card: Hardware) -> bool:
+    """A lone term has nothing to join, and a few waves of atomics within sectors end before the tiles would."""
+    is_short = access.indices[0].bound * access.step * access.table.dtype.itemsize <= SECTOR_BYTES
+    is_small = access.picks < FEW_PICKS and access.positions <= FEW_WAVES * RESIDENT * card.sms
+    return access.picks == 1 or (is_short and is_small)
+
+
 def private_sums_pay(access: Access, mean: bool = False, old: str = "kept") -> bool:
     """The arguments are those of `plan_private_sums`."""
     if (tile := choose_tile(access, mean, old)) is None:
@@ -102,7 +110,7 @@ def private_sums_pay(access: Access, mean: bool = False, old: str = "kept") -> b
     else:
         is_transposed = index.step > 1 and not tile.inner  # so that the tile goes out no faster than atomics do
         repeats_enough = picks >= (MANY_REPEATS if is_transposed else vector) * index.bound
-        repeats_enough = repeats_enough and (picks > 1 or old == "absent")  # a lone term has nothing to join
+        repeats_enough = repeats_enough and (old == "absent" or not has_few_terms(access, card))
     terms = maximum(picks // tile.copies, index.bound) // tile.lanes
     return repeats_enough and fills_card(terms // (2 if mean else 1), access, card)  # a mean has two kinds of atomics
 

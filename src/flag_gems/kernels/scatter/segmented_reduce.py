@@ -17,7 +17,6 @@ from ...runtime.scalars import BITS
 from ...runtime.sizes import ceil_div, ceil_pow2, maximum, minimum
 from ...runtime.tracing import launch, workspace
 from ..common.access import offset_of, strides_of, unravel, vectors
-from ..common.columns import SPREAD, load_parts, parts_of, store_parts
 from ..common.dtypes import computed_in, from_bits, widen
 from ..common.pdl import chained, follow_primary
 from ..common.reductions import combine, divide, identity
@@ -28,15 +27,15 @@ from .row_gather import RowGather, gather_rows
 
 THREADS = 256
 UNROLL = 4
-SHORT_UNROLL = 2  # where a row takes more registers; gathered rows took a tenth longer with 4
+SHORT_UNROLL = 2  # where a row takes more registers for each byte; with 4, such sums took a tenth longer
 STRIP_BYTES = (512, 256, 128)
+GATHERED_STRIP_BYTES = (256, 128)  # with 512, less of a strip stayed cached, and graphs took a tenth longer
 FINAL_STRIP_BYTES = 32  # the workspace is in the cache, and narrow strips finish it in few steps
 MOST_STEPS = 64  # 16 took a tenth longer on large sums
 STEPS_A_LANE = 4  # a narrow thread group uses its cache lines over several steps, so they must be few to stay
 FINAL_STEPS = 16  # up to here, one chunk takes less time than a second launch
 RESIDENT = 3  # programs whose registers fit an SM
 WAVES = 4  # of programs, from which the last one's idle SMs cost little
-LEAST_SPREAD_WIDTH = 64
 WORKSPACE_BYTES_A_ROW = 24  # with the sort's 16, no more than native's sort takes
 
 
@@ -46,24 +45,22 @@ class Split(NamedTuple):
     chunks: int
 
 
-def has_adjacent_columns(rows: Rows) -> bool:
-    return rows.access.row_bytes >= SECTOR_BYTES and rows.columns[0].values <= rows.vector
+def has_ragged_rows(rows: Rows) -> bool:
+    """Whether they are wide, yet have no vectors. Neighbouring strips then share sectors."""
+    return rows.vector == 1 and rows.access.row_bytes >= 2 * STRIP_BYTES[-1]
 
 
-def spreading_pays(rows: Rows, card: Hardware) -> bool:
-    """Whether a thread should take several columns that make no vector. One would leave too few loads in flight."""
-    fills_card = rows.access.positions >= SPREAD * UNROLL * RESIDENT * THREADS * card.sms
-    return rows.vector == 1 and rows.width >= LEAST_SPREAD_WIDTH and has_adjacent_columns(rows) and fills_card
-
-
-def choose_split(length: int, rows: Rows, card: Hardware, vectors_a_row: int, first: bool) -> Split:
+def choose_split(
+    length: int, rows: Rows, card: Hardware, strips_bytes: tuple[int, ...], unroll: int, first: bool
+) -> Split:
     """Wide strips read memory best, and narrow ones need less workspace to fill the card."""
-    dtype = rows.access.table.dtype
+    dtype, vectors_a_row = rows.access.table.dtype, rows.width // rows.vector
     fewest_rows = ceil_div(2 * rows.width * computed_in(dtype).itemsize, WORKSPACE_BYTES_A_ROW) if first else 0
     # Where adjacent columns alone fill the card, few rows are better walked by one group than joined across many.
-    is_wide = vectors_a_row >= WAVES * RESIDENT * THREADS * card.sms and has_adjacent_columns(rows)
+    is_wide = vectors_a_row >= WAVES * RESIDENT * THREADS * card.sms
+    is_wide = is_wide and rows.access.row_bytes >= SECTOR_BYTES and rows.columns[0].values <= rows.vector
     most_groups = ceil_pow2(ceil_div(length, MOST_STEPS if is_wide else UNROLL))
-    for strip_bytes in STRIP_BYTES if first else (FINAL_STRIP_BYTES,):
+    for strip_bytes in strips_bytes if first else (FINAL_STRIP_BYTES,):
         lanes = minimum(strip_bytes // (rows.vector * dtype.itemsize), 32)
         lanes = minimum(maximum(lanes, THREADS // most_groups), ceil_pow2(vectors_a_row))
         groups, strips = THREADS // lanes, ceil_div(vectors_a_row, lanes)
@@ -71,7 +68,7 @@ def choose_split(length: int, rows: Rows, card: Hardware, vectors_a_row: int, fi
         if steps > FINAL_STEPS:
             to_fill_the_card = minimum(ceil_div(steps * strips, RESIDENT * card.sms), MOST_STEPS, STEPS_A_LANE * lanes)
             steps = minimum(steps, maximum(to_fill_the_card, ceil_div(fewest_rows, groups)))
-        steps = ceil_div(steps, UNROLL) * UNROLL
+        steps = ceil_div(steps, unroll) * unroll
         chunks = ceil_div(length, groups * steps)
         if chunks * strips >= 2 * card.sms:
             break
@@ -94,17 +91,17 @@ def plan_segmented_reduce(
     access, width, where = rows.access, rows.width, rows.access.table.device
     table, values = access.cast(access.table.dtype if reduce else BITS[access.table.dtype.itemsize])
     vectors_a_row, sizes, in_table, in_values = rows.column_axes
-    spreads = not gather and spreading_pays(rows, hardware(where))
-    vectors_a_row = ceil_div(width, SPREAD) if spreads else vectors_a_row
     sources = (tuple([axis.size for axis in rows.axes]), strides_of(rows.axes)[1], in_values)
     max_offset = maximum(access.max_offset, gather.max_offset if gather else 0)
     if gather:
         sources = (gather.values.shape[:1], gather.values.strides[:1], in_values)
 
     keys, order = (sorted_keys, None) if sorted_keys else plan_sort(rows)
-    length, first = rows.length, True
+    length, first, strips_bytes = rows.length, True, GATHERED_STRIP_BYTES if sorted_keys else STRIP_BYTES
+    shares_sectors = access.row_bytes < SECTOR_BYTES or has_ragged_rows(rows)
     while length:
-        split = choose_split(length, rows, hardware(where), vectors_a_row, first=first)
+        unroll = SHORT_UNROLL if gather or has_ragged_rows(rows) else UNROLL
+        split = choose_split(length, rows, hardware(where), strips_bytes, unroll, first=first)
         left = 2 * split.chunks if split.chunks > 1 else 0
         partials = workspace(left * width, computed_in(table.dtype), where)
         partial_keys = workspace((1 + mean) * left, keys.dtype, where)
@@ -127,14 +124,13 @@ def plan_segmented_reduce(
             unit=rows.unit,
             columns=(vectors_a_row, split.lanes, sizes, in_table),
             sources=sources,
-            spread_width=width if spreads else None,
             REDUCE=reduce or "last",
             MEAN=mean,
             FRESH=rows.fresh or not include_self,
             THREADS=THREADS,
-            UNROLL=SHORT_UNROLL if spreads or gather else UNROLL,
-            VECTOR=SPREAD if spreads else rows.vector,
-            EVICTION="" if access.row_bytes < SECTOR_BYTES else "evict_first",  # narrow rows share their sectors
+            UNROLL=unroll,
+            VECTOR=rows.vector,
+            EVICTION="" if shares_sectors else "evict_first",
             **chained(where),
         )
         values, keys, order, gather, length, first = partials, partial_keys, None, None, left, False
@@ -157,7 +153,6 @@ def gems_segmented_reduce_kernel(
     unit: tl.tensor,
     columns: tl.tuple,
     sources: tl.tuple,
-    spread_width: tl.tensor,
     REDUCE: tl.constexpr,
     MEAN: tl.constexpr,
     FRESH: tl.constexpr,
@@ -172,8 +167,7 @@ def gems_segmented_reduce_kernel(
     keys, order: [length], sorted by key; without `order`, the rows are in order. A key's row starts at key * unit.
     gather: see `RowGather`. With FRESH the old value is no term, and MEAN divides by the terms.
     partials: [2 * chunks, width], and partial_keys: [2 * chunks], followed for a mean by as many counts of terms.
-    A group of `lanes` threads takes `steps` rows, and each thread VECTOR columns. If the width is given as
-    `spread_width`, those are no vector but lie a quarter of it apart.
+    A group of `lanes` threads takes `steps` rows, and each thread VECTOR columns.
     """
     HAS_COUNTS: tl.constexpr = MEAN and order is None and gather[0] is None
     vectors_a_row, lanes, column_sizes, columns_in_table = columns
@@ -186,11 +180,8 @@ def gems_segmented_reduce_kernel(
         chunk, strip = tl.program_id(0) % chunks, tl.program_id(0) // chunks
     column = strip * lanes + (thread & (lanes - 1))
     in_row = column < vectors_a_row
-    if spread_width is None:
-        table += offset_of(unravel(column, column_sizes), columns_in_table)
-        values += offset_of(unravel(column, column_sizes), columns_in_values)
-    in_table = None if spread_width is None else parts_of(column, vectors_a_row, column_sizes, columns_in_table)
-    in_values = None if spread_width is None else parts_of(column, vectors_a_row, column_sizes, columns_in_values)
+    table += offset_of(unravel(column, column_sizes), columns_in_table)
+    values += offset_of(unravel(column, column_sizes), columns_in_values)
     chunk_start = chunk * groups * steps
     start = chunk_start + group * steps
     sorted_keys = (keys, length, no_key)
@@ -210,19 +201,23 @@ def gems_segmented_reduce_kernel(
             next_key = _key_at(sorted_keys, tl.minimum(place + 1, start + steps - 1))
             wanted = in_row & (key != no_key)
             if gather[0] is None:
-                source = values + offset_of(unravel(row, row_sizes), rows_in_values)
-                item = _load(source, in_values, wanted, VECTOR, EVICTION)
+                source = vectors(values + offset_of(unravel(row, row_sizes), rows_in_values), VECTOR)
+                item = tl.load(source, mask=wanted[:, None], eviction_policy=EVICTION)
             else:
                 item = gather_rows(values, sources, gather, (row, key, unit, column), wanted, VECTOR)
             held = tl.load(keys + length + place, mask=wanted).to(length.dtype) if HAS_COUNTS else 1
             finishes = wanted & (key != next_key) & (key != first_key)
-            old = _load_old(table + key * unit, in_table, finishes, REDUCE, FRESH, VECTOR)
+            old = _load_old(table + key * unit, finishes, REDUCE, FRESH, VECTOR)
             loaded += ((item, terms * 0 + held, old, key, key != next_key, finishes),)
             key = next_key
         for ahead in tl.static_range(UNROLL):
             item, item_terms, old, item_key, ends, finishes = loaded[ahead]
             total, terms = combine(total, widen(item), REDUCE), terms + item_terms
-            _store_new(table + item_key * unit, in_table, old, total, terms, finishes, alpha, REDUCE, MEAN, FRESH)
+            if MEAN and FRESH and gather[0] is not None:  # a division for each column took half as long again
+                average = total * divide(tl.full([THREADS], 1, total.dtype), terms)[:, None]
+                _store_new(table + item_key * unit, old, average, terms, finishes, alpha, REDUCE, False, FRESH)
+            else:
+                _store_new(table + item_key * unit, old, total, terms, finishes, alpha, REDUCE, MEAN, FRESH)
             ends_head = ends & (item_key == first_key)
             head, head_terms = tl.where(ends_head[:, None], total, head), tl.where(ends_head, terms, head_terms)
             total, terms = tl.where(ends[:, None], nothing, total), tl.where(ends, 0, terms)
@@ -248,23 +243,21 @@ def gems_segmented_reduce_kernel(
         in_row & (first_key != last_key),
         in_row & (is_last | (_key_at(sorted_keys, start + steps) != last_key)),
     )
-    width = vectors_a_row * VECTOR if spread_width is None else spread_width
-    partials += 2 * chunk * width + (column * VECTOR if spread_width is None else tl.zeros_like(column))
-    in_partials = None if spread_width is None else parts_of(column, vectors_a_row, (width,), (1,))
+    partials += (2 * chunk * vectors_a_row + column) * VECTOR
     partial_terms = partial_keys + 2 * (tl.cdiv(length, groups * steps) + chunk)
     for side in tl.static_range(2):
         run, run_terms, run_key = (head, total)[side], (head_terms, terms)[side], (first_key, last_key)[side]
         is_partial = has_neighbours & ((run_key == chunk_first) | (run_key == chunk_last))
         complete = ends_here[side] & ~is_partial & (run_key != no_key)
-        earlier = _load_old(table + run_key * unit, in_table, complete, REDUCE, FRESH, VECTOR)
-        _store_new(table + run_key * unit, in_table, earlier, run, run_terms, complete, alpha, REDUCE, MEAN, FRESH)
-        slot = partials + tl.where(run_key == chunk_last, width, 0)
-        _store(slot, in_partials, run, ends_here[side] & is_partial)
+        earlier = _load_old(table + run_key * unit, complete, REDUCE, FRESH, VECTOR)
+        _store_new(table + run_key * unit, earlier, run, run_terms, complete, alpha, REDUCE, MEAN, FRESH)
+        slot = partials + tl.where(run_key == chunk_last, vectors_a_row * VECTOR, 0)
+        tl.store(vectors(slot, VECTOR), run, mask=(ends_here[side] & is_partial)[:, None])
         if MEAN:
             counts = ends_here[side] & is_partial & (column == 0)
             tl.store(partial_terms + tl.where(run_key == chunk_last, 1, 0), run_terms, mask=counts)
     if has_neighbours:
-        _store(partials, in_partials, nothing, in_row & is_last & (chunk_first == chunk_last))
+        tl.store(vectors(partials, VECTOR), nothing, mask=(in_row & is_last & (chunk_first == chunk_last))[:, None])
         tl.store(partial_keys + 2 * chunk, chunk_first)
         tl.store(partial_keys + 2 * chunk + 1, chunk_last)
         if MEAN:
@@ -286,39 +279,19 @@ def _from_earlier(totals: tl.tensor, threads: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load(
-    starts: tl.tensor, parts: tl.tuple, mask: tl.tensor, VECTOR: tl.constexpr, EVICTION: tl.constexpr
-) -> tl.tensor:
-    if parts is None:
-        found = tl.load(vectors(starts, VECTOR), mask=mask[:, None], eviction_policy=EVICTION)
-    else:
-        found = load_parts(starts, parts, mask, EVICTION)
-    return found
-
-
-@triton.jit
-def _store(starts: tl.tensor, parts: tl.tuple, items: tl.tensor, mask: tl.tensor) -> None:
-    if parts is None:
-        tl.store(vectors(starts, items.shape[1]), items, mask=mask[:, None])
-    else:
-        store_parts(starts, items, parts, mask)
-
-
-@triton.jit
 def _load_old(
-    starts: tl.tensor, parts: tl.tuple, mask: tl.tensor, REDUCE: tl.constexpr, FRESH: tl.constexpr, VECTOR: tl.constexpr
+    starts: tl.tensor, mask: tl.tensor, REDUCE: tl.constexpr, FRESH: tl.constexpr, VECTOR: tl.constexpr
 ) -> tl.tensor:
     if FRESH or REDUCE == "last":
         old = tl.zeros([starts.shape[0], VECTOR], starts.dtype.element_ty)
     else:
-        old = _load(starts, parts, mask, VECTOR, "")
+        old = tl.load(vectors(starts, VECTOR), mask=mask[:, None])
     return old
 
 
 @triton.jit
 def _store_new(
     starts: tl.tensor,
-    parts: tl.tuple,
     old: tl.tensor,
     total: tl.tensor,
     terms: tl.tensor,
@@ -334,4 +307,4 @@ def _store_new(
         total = combine(widen(old), total, REDUCE)
     if MEAN:  # dividing 0 takes a slow path, which unfinished sums are spared
         total = divide(tl.where(mask[:, None], total, 1), (terms if FRESH else terms + 1)[:, None])
-    _store(starts, parts, total, mask)
+    tl.store(vectors(starts, total.shape[1]), total, mask=mask[:, None])

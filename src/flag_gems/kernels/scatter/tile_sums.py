@@ -123,6 +123,9 @@ def fusing_pays(sums: Sums, tile: Tile, card: Hardware) -> bool:
         and not sums.is_small
     ):
         return False  # two programs would write each sector, which few terms don't make up for
+    along = sums.access.axes[sums.dim]
+    if tile.lines * tile.strip == 1 and along.values * sums.dtype.itemsize >= SECTOR_BYTES and not sums.is_small:
+        return False  # a tile would use one value of each sector that it reads
     is_thin = tile.lines * tile.segment * minimum(tile.strip, sums.columns) < LEAST_FILL * tile.threads
     if is_thin and tile.programs(sums) * tile.threads > RESIDENT * card.sms:
         return False  # most threads would have nothing to write

@@ -17,6 +17,7 @@ from .segmented_reduce import plan_segmented_reduce
 from .winners import plan_fill_by_index, plan_winners, winners_pay
 from .write import plan_write
 
+MANY_COLUMNS = 1 << 20
 CROWDED = 64  # terms for each destination, on average
 WIDE_ROW_BYTES, LARGE_BYTES = 128, 32 << 20  # from here on, a sort costs less than skewed indices cost atomics
 MANY_SWAPS, SWAP_WIDTH = 1 << 22, 16  # terms and columns, from which it costs less than swap loops on any indices
@@ -56,6 +57,11 @@ def sorting_pays(access: Access, reduce: str) -> bool:
     return not is_sparse and Rows.of(access).vector * dtype.itemsize == VECTOR_BYTES
 
 
+def needs_no_order(access: Access) -> bool:
+    """Whether it has one pick, and enough columns to repay a kernel of its own."""
+    return access.picks == 1 and access.positions >= MANY_COLUMNS
+
+
 def plan_update(
     access: Access, reduce: str | None, deterministic: bool, alpha: Int64 | None = None, pdl_dependent: bool = False
 ) -> None:
@@ -63,7 +69,9 @@ def plan_update(
     if isinstance(access.values, Int64):
         return plan_update_with_scalar(access, reduce)
     strategy = choose_strategy(access, reduce, deterministic)
-    if strategy == "sorted":
+    if strategy == "sorted" and alpha is None and needs_no_order(access):
+        plan_write(access, reduce, unique=True)
+    elif strategy == "sorted":
         plan_in_order(Rows.of(access), reduce, alpha)
     elif strategy == "winners":
         plan_winners(Rows.of(access))

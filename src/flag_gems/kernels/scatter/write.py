@@ -17,10 +17,13 @@ from ..common.atomics import add_atomically, update_by_swapping, update_extreme
 from ..common.dtypes import from_bits, widen
 from ..common.duplicates import merge_duplicates
 from ..common.pdl import launch_dependents, wait_for_primary
-from ..common.tiling import CACHE_SHARE, MOST_LINES, STEPS, Tiling, tile, tile_position
+from ..common.reductions import combine
+from ..common.tiling import CACHE_SHARE, MOST_LINES, STEPS, THREADS, Tiling, tile, tile_position
 
 STRIP_BYTES = 2048  # at least, or else the atomics of a hot row would queue at too few cache lines
 NARROW = 32  # lanes for each pick, up to which one hot index holds up the whole call
+NARROWEST = 2  # elements for each pick, up to which even a short run holds up its warp
+LONG_RUN = 64
 FEW_PICKS = 4096  # up to here, no queue at one address lasts long
 
 
@@ -29,15 +32,17 @@ def plan_write(
     reduce: str | None,
     alpha: Int64 | None = None,
     pdl_dependent: bool = False,
+    unique: bool = False,
 ) -> None:
     """`reduce` is None or one of reductions.py. Updates of one element happen in no fixed order.
 
     `alpha` scales the values, and is in `computed_in(dtype)`.
-    A `pdl_dependent` write reads its indices and values while the launch before it runs.
+    A `pdl_dependent` write reads its indices and values while the launch before it runs. `unique` says that no two
+    positions have one destination.
     """
     dtype = access.table.dtype
-    method = _method(dtype, reduce)
-    if method != "set" and not (method == "add" and has_vector_atomics(dtype)):
+    method = "plain" if unique else _method(dtype, reduce)
+    if method not in ("set", "plain") and not (method == "add" and has_vector_atomics(dtype)):
         access = access._replace(vectorizes=False)  # scalar atomics are faster where a warp's are adjacent
     # Atomics on one cache line wait for each other if indices cluster, so work on as much of the table as stays cached.
     card = hardware(access.table.device)
@@ -49,7 +54,7 @@ def plan_write(
     tiling = tile(access, 1 if is_lone or retries else STEPS, strip=strip, lines=lines)
     moves_bits = reduce is None or dtype == torch.bool
     table, values = access.cast(BITS[dtype.itemsize]) if moves_bits else (access.table.pointer, access.values)
-    merges = bool(card.smem_bytes) and merging_pays(access, reduce, tiling)
+    merges = bool(card.smem_bytes) and not unique and merging_pays(access, reduce, tiling)
     launch(
         gems_write_by_index_kernel,
         tiling.programs,
@@ -63,7 +68,7 @@ def plan_write(
         strides=tiling.strides,
         lookups=tiling.lookups,
         span=access.table.span if method == "add" and dtype.itemsize == 2 else None,
-        merges=less(FEW_PICKS if method != "swap" else 1, access.picks) if merges else None,
+        merges=nearness(access, method, tiling) if merges else None,
         METHOD=method,
         REDUCE="last" if moves_bits else reduce,
         WRAP=access.wraps,
@@ -84,8 +89,23 @@ def merging_pays(access: Access, reduce: str | None, tiling: Tiling) -> bool:
         return False
     if isinstance(access.values, Int64) and reduce and dtype.is_floating_point:
         return False  # equal terms give one result in any order, which merging would spoil
-    between_picks = math.prod([axis.size for axis in takewhile(lambda axis: axis.table, walking_order(access))])
-    return _method(dtype, reduce) == "swap" or between_picks <= NARROW * tiling.vector
+    return _method(dtype, reduce) == "swap" or _between_picks(access) <= NARROW * tiling.vector
+
+
+def _between_picks(access: Access) -> int:
+    return math.prod([axis.size for axis in takewhile(lambda axis: axis.table, walking_order(access))])
+
+
+def nearness(access: Access, method: str, tiling: Tiling) -> int:
+    """As `merge_duplicates` takes it, or 0 for no merging.
+
+    A thread's steps lie far apart, so only a hot index is in two of them. Short runs of a sorted one are left alone.
+    """
+    if method == "swap":
+        return less(1, access.picks)
+    has_short_runs = less(access.positions, LONG_RUN * access.destinations) * (tiling.steps > 1)
+    has_short_runs *= less(NARROWEST, _between_picks(access))
+    return less(FEW_PICKS, access.picks) * (1 + has_short_runs * (THREADS - 1))
 
 
 def _method(dtype: torch.dtype, reduce: str | None) -> str:
@@ -143,12 +163,14 @@ def gems_write_by_index_kernel(
     rows = widen(rows)
     if merges is not None:  # noqa: SIM102 (the first condition is the compiler's)
         if merges > 0:
-            rows, wanted = merge_duplicates(in_table, rows, wanted, REDUCE)
+            rows, wanted = merge_duplicates(in_table, rows, wanted, merges, REDUCE)
 
     places = vectors(table + in_table, VECTOR)
     wait_for_primary(USE_PDL)
     if REDUCE == "last":
         tl.store(places, rows, mask=wanted[:, None])
+    elif METHOD == "plain":
+        tl.store(places, combine(widen(tl.load(places, mask=wanted[:, None])), rows, REDUCE), mask=wanted[:, None])
     elif METHOD == "extreme":
         update_extreme(places, rows, tl.broadcast_to(wanted[:, None], rows.shape), REDUCE)
     elif VECTOR > 1:

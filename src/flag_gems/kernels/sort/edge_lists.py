@@ -6,14 +6,16 @@ import torch
 import triton
 import triton.language as tl
 
+from ...runtime.device import hardware
 from ...runtime.operand import Operand, Pointer
-from ...runtime.sizes import ceil_div, ceil_pow2, maximum
+from ...runtime.sizes import ceil_div, floor_pow2, maximum
 from ...runtime.tracing import launch, workspace
 from ..common.access import assert_in_bounds
 from ..common.clear import CLEAR_BLOCK, clear
+from ..common.pdl import chained, follow_primary, launch_dependents
 from ..common.search import count_below
 
-BLOCK = 512
+BLOCK, EXPANSION_BLOCK = 512, 1024
 
 
 def plan_edge_list(
@@ -42,6 +44,7 @@ def plan_edge_list(
         stride=sources.strides[0],
         nodes=nodes,
         BLOCK=BLOCK,
+        **chained(where),
     )
     return via, copies or [weight.pointer for weight in weights]
 
@@ -59,6 +62,7 @@ def gems_list_edges_kernel(
     stride: tl.tensor,
     nodes: tl.tensor,
     BLOCK: tl.constexpr,
+    USE_PDL: tl.constexpr,
     OPERATOR: tl.constexpr,
 ) -> None:
     """via[i] = sources[order[i]], and copy[i, h] = weight[order[i], h] for each (copy, weight) in `weights`.
@@ -66,6 +70,7 @@ def gems_list_edges_kernel(
     There are `length` pairs (i, h). A source outside `nodes` becomes -1. The programs after those zero `words` 16-bit
     words of the table, if one is given.
     """
+    follow_primary(USE_PDL)
     beyond = tl.program_id(0) - tl.cdiv(length, BLOCK)
     if beyond >= 0:
         clear(table, words, beyond)
@@ -89,14 +94,16 @@ def plan_expansion(offsets: Operand, nnz: int, dtype: torch.dtype = torch.int32)
     rows, keys = offsets.numel - 1, workspace(nnz, dtype, offsets.device)
     launch(
         gems_expand_offsets_kernel,
-        ceil_div(maximum(nnz, rows), BLOCK),
+        ceil_div(maximum(nnz, rows), EXPANSION_BLOCK),
         max_offset=2 * maximum(nnz, rows),
         keys=keys,
         offsets=offsets.pointer,
         rows=rows,
         nnz=nnz,
-        top=ceil_pow2(rows),
-        BLOCK=BLOCK,
+        top=floor_pow2(rows),
+        BLOCK=EXPANSION_BLOCK,
+        num_warps=8,
+        USE_PDL=hardware(offsets.device).has_pdl,
     )
     return Operand((nnz,), (1,), keys)
 
@@ -109,14 +116,21 @@ def gems_expand_offsets_kernel(
     nnz: tl.tensor,
     top: tl.tensor,
     BLOCK: tl.constexpr,
+    USE_PDL: tl.constexpr,
     OPERATOR: tl.constexpr,
 ) -> None:
     """keys[i] = the row r with offsets[r] <= i < offsets[r + 1], for each i < nnz. offsets: [rows + 1].
 
     Even from bad offsets, the keys are sorted and below `rows`.
     """
+    launch_dependents(USE_PDL)
     place = tl.program_id(0).to(nnz.dtype) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(keys + place, count_below(offsets + 1, rows - 1, place + 1, top), mask=place < nnz)
+    # The block's rows are found first, so that each element takes few steps.
+    ends = count_below(offsets + 1, rows - 1, (tl.program_id(0).to(nnz.dtype) + tl.arange(0, 2)) * BLOCK + 1, top)
+    first, spanned = tl.min(ends), tl.max(ends) - tl.min(ends)
+    while top > spanned:
+        top //= 2
+    tl.store(keys + place, first + count_below(offsets + 1 + first, spanned, place + 1, top), mask=place < nnz)
     live = place < rows
     start, end = tl.load(offsets + place, mask=live, other=0), tl.load(offsets + place + 1, mask=live, other=0)
     valid = (start <= end) & ((place != 0) | (start == 0)) & ((place != rows - 1) | (end == nnz))

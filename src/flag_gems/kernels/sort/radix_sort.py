@@ -14,11 +14,15 @@ from ...runtime.operand import Operand, Pointer
 from ...runtime.plan import Int64
 from ...runtime.sizes import ceil_div, maximum
 from ...runtime.tracing import launch, workspace
+from ..common.access import assert_in_bounds
+from ..common.clear import clear, zeroed_flag
 from ..common.pdl import chained, follow_primary
-from .rows import Rows, Sorted, plan_keys
+from .rows import BLOCK as KEYS_BLOCK
+from .rows import Rows, Sorted, keys_of, launch_on_rows, plan_keys
 
 MOST_BITS = 9
 ITEMS = 8
+LEAST_ROWS_TO_CHECK = 1 << 20  # from which the check for sorted keys adds little to a sort
 SCAN_BLOCKS, SCAN_DIGITS = 256, 8
 SMEM_BYTES = 36 * 1024  # the most that a pass asks for
 
@@ -38,7 +42,10 @@ def plan_radix_sort(rows: Rows, into: Operand | None = None, stale: Pointer | No
         found, spare = spare, found
     counts = workspace((blocks + 1) * digits, torch.int32, where)
 
-    plan_keys(rows, found.keys, stale)
+    if stale is None and length >= LEAST_ROWS_TO_CHECK:
+        stale = _plan_keys_in_order(rows, found.keys, spare if passes % 2 else found)
+    else:
+        plan_keys(rows, found.keys, stale)
     for shift in range(0, passes * bits, bits):
         in_common: dict[str, Any] = {"counts": counts, "keys": found.keys, "shift": Int64(shift), "length": length}
         in_common |= {"stale": stale, "max_offset": length, "num_warps": warps, "BITS": bits, "ITEMS": items}
@@ -69,6 +76,62 @@ def plan_radix_sort(rows: Rows, into: Operand | None = None, stale: Pointer | No
         )
         found, spare = spare, found
     return found
+
+
+def _plan_keys_in_order(rows: Rows, keys: Pointer, result: Sorted) -> Pointer:
+    """Also fills `result` as if the rows were sorted already. Returns a flag that is 0 if they are."""
+    stale = zeroed_flag(rows.access.table.device)
+    copy = None if result.keys is keys else result.keys
+    launch_on_rows(
+        gems_ordered_keys_kernel,
+        ceil_div(rows.length, KEYS_BLOCK),
+        rows,
+        keys=keys,
+        copy=copy,
+        order=result.order,
+        stale=stale,
+        BLOCK=KEYS_BLOCK,
+    )
+    return stale
+
+
+@triton.jit
+def gems_ordered_keys_kernel(
+    table: tl.tensor,
+    keys: tl.tensor,
+    copy: tl.tensor,
+    order: tl.tensor,
+    stale: tl.tensor,
+    indices: tl.tuple,
+    keying: tl.tuple,
+    length: tl.tensor,
+    words: tl.tensor,
+    WRAP: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OPERATOR: tl.constexpr,
+) -> None:
+    """As `gems_sort_keys_kernel`. stale[0] = 1 if any key is less than the one before it.
+
+    Otherwise also copy[row] = keys[row], and order[row] = row. All three are [length].
+    """
+    beyond = tl.program_id(0) - tl.cdiv(length, BLOCK)
+    if beyond >= 0:
+        clear(table, words, beyond)
+        return
+    row = tl.program_id(0).to(length.dtype) * BLOCK + tl.arange(0, BLOCK)
+    live = row < length
+    key, valid = keys_of(row, live, indices, keying, WRAP)
+    lane, earlier = tl.arange(0, BLOCK), tl.program_id(0).to(length.dtype) * BLOCK - 1 + tl.arange(0, 1)
+    earlier_key, _valid = keys_of(tl.maximum(earlier, 0), earlier < length, indices, keying, WRAP)
+    before = tl.where(lane == 0, earlier_key, tl.gather(key, tl.maximum(lane - 1, 0), axis=0))
+    tl.store(keys + row, key, mask=live)
+    if tl.max((key < before).to(tl.int32)) > 0:
+        tl.store(stale, 1, mask=tl.load(stale, cache_modifier=".cg") == 0)
+    else:
+        tl.store(order + row, row, mask=live)
+        if copy is not None:
+            tl.store(copy + row, key, mask=live)
+    assert_in_bounds(live, valid, OPERATOR)
 
 
 @triton.jit

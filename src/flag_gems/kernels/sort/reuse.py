@@ -1,13 +1,12 @@
 """Brings an earlier sort up to date. The device decides whether it must sort again, so the host never waits."""
 
-import torch
 import triton
 import triton.language as tl
 
 from ...runtime.operand import Operand
 from ...runtime.sizes import ceil_div
-from ...runtime.tracing import launch, workspace
-from ..common.clear import plan_clear
+from ...runtime.tracing import launch
+from ..common.clear import zeroed_flag
 from ..common.pdl import chained, follow_primary
 from .radix_sort import plan_radix_sort
 from .rows import Rows, keys_of
@@ -20,8 +19,7 @@ def plan_sort_again(rows: Rows, earlier: Operand) -> None:
 
     The radix sort must suit them.
     """
-    stale = workspace(4, torch.int32, earlier.device)
-    plan_clear(Operand((4,), (1,), stale))
+    stale = zeroed_flag(earlier.device)
     launch(
         gems_renew_keys_kernel,
         ceil_div(rows.length, BLOCK),

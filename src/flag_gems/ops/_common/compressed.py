@@ -4,23 +4,28 @@ from typing import cast
 
 import torch
 
-from ...kernels.common.access import Access, Axis
+from ...kernels.common.access import Access, Axis, widest_vector
 from ...kernels.common.dtypes import computed_in
 from ...kernels.gather.row_dots import plan_row_dots
 from ...kernels.scatter.edge_reduce import Edges, plan_edge_reduce
 from ...kernels.scatter.write import plan_write
 from ...kernels.sort.choice import plan_sort
 from ...kernels.sort.edge_lists import plan_expansion
+from ...runtime.device import hardware
 from ...runtime.executor import planner
-from ...runtime.fallback import UnsupportedError, errors_are_final
-from ...runtime.operand import Operand, SparseOperand, broadcast_shape
+from ...runtime.fallback import SlowerError, UnsupportedError, errors_are_final, insists
+from ...runtime.operand import VECTOR_BYTES, Operand, SparseOperand, broadcast_shape
 from ...runtime.scalars import Number
 from ...runtime.tracing import as_contiguous, copied, invoke, new, reshaped, scalar_bits, zeroed
-from .checks import FLOATS, INDEX_DTYPES, check_operands
+from .checks import FLOATS, INDEX_DTYPES, check_operands, is_deterministic
 from .combining import KINDS
 from .edges import check_counts, rows_of
 
 aten = torch.ops.aten
+
+WIDE, LONG_ROW = 64, 4
+MANY_TERMS = 1 << 23  # fewer take less time than cuSPARSE's calls do on the host
+SLOWER = "a CSR product on which cuSPARSE is faster"
 
 # The planners' parameters and results, as a schema has them.
 SAMPLED = "(Tensor pattern, Tensor first, Tensor second) -> Tensor"
@@ -43,6 +48,9 @@ def element_product(
     if bias and broadcast_shape(bias.shape, shape) != shape:
         raise RuntimeError(f"{name}(): input of shape {list(bias.shape)} cannot be broadcast to {list(shape)}")
     alpha_bits, beta_bits = (scalar_bits(scalar, computed_in(dense.dtype)) for scalar in (alpha, beta))
+    is_by_rows = (sparse.layout == torch.sparse_csr) != is_flipped
+    if is_by_rows and cusparse_wins(sparse, dense, is_flipped):
+        raise SlowerError(SLOWER)
     result = new(shape, dense.dtype, dense.device, (1, shape[0]) if is_flipped else None)
     has_terms, has_bias = sparse.parts[1].numel and dense.numel and result.numel, bias and beta != 0
     if has_bias:
@@ -61,6 +69,20 @@ def element_product(
     return copied(result) if is_flipped else result
 
 
+def cusparse_wins(sparse: SparseOperand, dense: Operand, transposed: bool, if_cached: bool = True) -> bool:
+    """It takes fewer instructions for each term. That tells where we have no vectors, or `dense` stays in the cache."""
+    if insists.get() or is_deterministic():
+        return False
+    rows, nnz = sparse.parts[0].numel - 1, sparse.parts[1].numel
+    width, strides = dense.shape[not transposed], dense.strides[:: -1 if transposed else 1]
+    if strides[1] != 1 or width < WIDE or nnz < LONG_ROW * rows or nnz * width < MANY_TERMS:
+        return False
+    is_aligned = widest_vector([dense.pointer], width, strides[0]) * dense.dtype.itemsize == VECTOR_BYTES
+    return not is_aligned or (
+        if_cached and dense.dtype.itemsize > 2 and dense.span_bytes <= hardware(dense.device).cache_bytes
+    )
+
+
 @planner
 def sampled_dots(pattern: SparseOperand, first: Operand, second: Operand) -> Operand:
     """The elements of first @ second that a CSR pattern stores."""
@@ -68,6 +90,8 @@ def sampled_dots(pattern: SparseOperand, first: Operand, second: Operand) -> Ope
     _check_factors(name, pattern, first, second, rows_only=True)
     if len(second.shape) != 2 or _product_shape(name, first.shape, second.shape) != pattern.shape:
         raise RuntimeError(f"{name}(): {list(first.shape)} @ {list(second.shape)} is not {list(pattern.shape)}")
+    if first.dtype.itemsize > 2 and cusparse_wins(pattern, second, True, if_cached=False):
+        raise SlowerError(SLOWER)
     out = new(indices.shape, first.dtype, first.device)
     if not (out.numel and first.numel):
         return zeroed(out)

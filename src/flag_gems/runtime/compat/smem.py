@@ -41,20 +41,44 @@ def clear_four(shared: tl.tensor, slots: tl.tensor, mask: tl.tensor) -> None:  #
 
 
 def _add_floats(kind: str, shuffle: str) -> tl.constexpr:
-    """Each add is a compare-and-swap loop, so lanes that collide take turns. As long as many of the warp's remaining
-    lanes share the first one's slot, they are summed by shuffles instead."""
+    """Each add is a compare-and-swap loop, so lanes that collide take turns. If many share the first lane's slot, one
+    butterfly joins those a power of two apart, as in sorted rows. Then, as long as many of the warp's remaining lanes
+    share the first one's slot, they are summed by shuffles."""
     sum_of_peers = "".join(f"{shuffle.format(1 << level)} add.{kind} total, total, other;" for level in range(5))
+    butterfly = "".join(
+        f"""
+        shfl.sync.bfly.b32 leader, slot, {1 << level}, 31, -1;
+        {shuffle.format(1 << level)}
+        setp.eq.s32 peer, leader, slot;
+        @peer add.{kind} total, total, other;
+        and.b32 first, lane, {1 << level};
+        setp.ne.and.u32 peer, first, 0, peer;
+        @peer mov.b32 slot, -1;"""
+        for level in range(5)
+    )
     return tl.constexpr(f"""{{
         .reg .pred on, open, peer, few;
-        .reg .b32 first, leader, peers, lane, low, high;
+        .reg .b32 slot, first, leader, peers, lane, low, high;
         .reg .{kind} addend, total, other;
+        mov.b32 slot, $1;
         mov.{kind} addend, $2;
-        setp.ge.s32 on, $1, 0;
+        setp.ge.s32 on, slot, 0;
+        shfl.sync.idx.b32 leader, slot, 0, 31, -1;
+        setp.eq.and.s32 peer, slot, leader, on;
+        vote.sync.ballot.b32 peers, peer, -1;
+        popc.b32 peers, peers;
+        setp.lt.u32 few, peers, 4;
+        @few bra.uni ADD;
+        mov.u32 lane, %laneid;
+        mov.{kind} total, addend;
+        {butterfly}
+        mov.{kind} addend, total;
+        setp.ge.s32 on, slot, 0;
         mov.pred open, on;
         mov.u32 first, 0;
         NEXT:
-        shfl.sync.idx.b32 leader, $1, first, 31, -1;
-        setp.eq.and.s32 peer, $1, leader, open;
+        shfl.sync.idx.b32 leader, slot, first, 31, -1;
+        setp.eq.and.s32 peer, slot, leader, open;
         vote.sync.ballot.b32 peers, peer, -1;
         popc.b32 peers, peers;
         setp.lt.u32 few, peers, 4;
@@ -63,14 +87,13 @@ def _add_floats(kind: str, shuffle: str) -> tl.constexpr:
         {sum_of_peers}
         selp.{kind} addend, total, addend, peer;
         xor.pred open, open, peer;
-        mov.u32 lane, %laneid;
         setp.ne.and.u32 peer, lane, first, peer;
         xor.pred on, on, peer;
         vote.sync.ballot.b32 first, open, -1;
         bfind.u32 first, first;
         bra.uni NEXT;
         ADD:
-        @on red.shared.add.{kind} [$1], addend;
+        @on red.shared.add.{kind} [slot], addend;
         }}""")
 
 
