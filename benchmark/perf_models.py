@@ -54,11 +54,12 @@ def with_new_lengths(task, typical, note):
     return replace(training(task, note), series=Series(task.new_batch, lengths, calls_a_round=8))
 
 
-def run_graph_network(bench, kind, title, has_forms=True):
+def run_graph_network(bench, kind, title, has_forms=True, form=None):
     pytest.importorskip("tqdm").tqdm.monitor_interval = 0  # its thread would keep our entries in the dispatcher
 
     def case(dtype, nodes, edges, width):
         task = models.graph_network(kind, nodes, edges, width)
+        task = replace(task, loss=task.forms[form]) if form else task
         return training(task if has_forms else replace(task, forms={}), f"{nodes} nodes, {edges} edges, width {width}")
 
     bench.run(kind, case, {torch.float32: [(*GRAPH, 128)]}, small=[(8, 12, 4)], mode="operator", title=title)
@@ -67,6 +68,15 @@ def run_graph_network(bench, kind, title, has_forms=True):
 @pytest.mark.parametrize("kind", ["GCN", "GraphSAGE", "GAT"])
 def test_graph_network(bench, kind):
     run_graph_network(bench, kind, f"{kind} training")
+
+
+@pytest.mark.parametrize(
+    ("kind", "form"),
+    [("GCN", "compiled"), ("GraphSAGE", "compiled"), ("GAT", "compiled"), ("GCN", "csr"), ("GraphSAGE", "csr")],
+)
+def test_graph_network_in_another_form(bench, kind, form):
+    """Both sides run the compiled model, or take a CSR adjacency."""
+    run_graph_network(bench, kind, f"{kind} training, {form}", has_forms=False, form=form)
 
 
 @pytest.mark.usefixtures("deterministic_mode")

@@ -5,8 +5,10 @@ import gc
 import pytest
 import torch
 
-from flag_gems.fused import _shared_sorts, gather_reduce
+import flag_gems
+from flag_gems.fused import gather_reduce
 from flag_gems.kernels.sort import choice
+from flag_gems.ops._common import shared_sorts
 
 from ..accuracy_utils import DEVICE, data, gems_assert_equal, indices
 from .graphs import assert_as_written_out, graph, written_out
@@ -15,11 +17,11 @@ from .graphs import assert_as_written_out, graph, written_out
 @pytest.fixture(autouse=True)
 def _every_sort_is_worth_sharing(with_smem, replan):
     replan.setattr(choice, "most_rows_by_rank", lambda _: 0)
-    _shared_sorts._kept.clear()
+    shared_sorts._kept.clear()
 
 
 def kept():
-    return [found for views in _shared_sorts._kept.values() for found in views.values()]
+    return [found for views in shared_sorts._kept.values() for found in views.values()]
 
 
 def test_layers_and_their_gradients_sort_once_in_each_direction(launches):
@@ -75,17 +77,30 @@ def test_an_index_that_goes_out_of_range_raises():
 
 
 def test_few_sorts_are_kept_and_none_outlives_its_index():
-    x, dataset = data((9, 2)), [indices(9, (40,)) for _ in range(_shared_sorts.MOST_STORAGES + 1)]
+    x, dataset = data((9, 2)), [indices(9, (40,)) for _ in range(shared_sorts.MOST_STORAGES + 1)]
     for index in dataset:
         gather_reduce(x, index, index, 9)
-    assert len(kept()) == _shared_sorts.MOST_STORAGES
+    assert len(kept()) == shared_sorts.MOST_STORAGES
     del dataset
-    for start in range(_shared_sorts.MOST_VIEWS + 1):
+    for start in range(shared_sorts.MOST_VIEWS + 1):
         gather_reduce(x, index[start:], index[start:], 9)
-    assert len(kept()) == _shared_sorts.MOST_VIEWS
+    assert len(kept()) == shared_sorts.MOST_VIEWS
     del index
     gc.collect()
     assert not kept()
+
+
+@pytest.mark.usefixtures("either_executor")
+@pytest.mark.sanitize
+def test_products_with_a_transposed_csr_matrix_share_one_sort():
+    sparse, dense = torch.eye(9, device=DEVICE).to_sparse_csr(), data((9, 4))
+    for _ in range(3):
+        sparse.col_indices().data.copy_(indices(9, (9,)))
+        expected = sparse.to_dense().t() @ dense
+        with flag_gems.use_gems(strict=True):
+            gems_assert_equal(sparse.t() @ dense, expected)
+            gems_assert_equal(dense.t() @ sparse, expected.t())
+        assert len(kept()) == 1
 
 
 def test_a_sort_from_inference_mode_serves_training():
@@ -103,7 +118,7 @@ def test_a_cuda_graph_sorts_for_itself():
     with torch.cuda.graph(captured := torch.cuda.CUDAGraph()):
         out = gather_reduce(x, src, dst, size, weight)
     assert len(kept()) == 1
-    _shared_sorts._kept.clear()
+    shared_sorts._kept.clear()
     dst.random_(size)
     captured.replay()
     gems_assert_equal(out, written_out(x, src, dst, size, weight))

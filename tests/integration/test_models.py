@@ -37,7 +37,7 @@ def train(make):
 def test_training(name, deterministic):
     make, reached = TASKS[name]
     expected = train(make)
-    with flag_gems.use_gems(strict=True) as gems, determinism(deterministic):
+    with flag_gems.use_gems(["torch_geometric"], strict=True) as gems, determinism(deterministic):
         found = train(make)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
     assert set(reached.split()) <= gems.report().keys()
@@ -60,6 +60,8 @@ def test_generate(kind, search):
 
 @pytest.mark.parametrize("script", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
 def test_examples(script):
+    if "graph" in script:
+        models.graph_models()  # which skips the test without that library
     lines = run_python(str(ROOT / "examples" / script), **UNMEASURED).stdout.splitlines()
     losses = [float(line.split()[-1]) for line in lines if line.startswith("step")]
     assert losses[-1] < losses[0]

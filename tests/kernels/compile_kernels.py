@@ -83,7 +83,7 @@ def call_operators(dtype):
     ops.scatter_(table, 0, dense_index, src, "multiply")
     torch.use_deterministic_algorithms(False)
     ops.index_put_(empty(2**17, 2), [index(2**17)], empty(2), True)
-    if dtype == torch.float32:
+    if dtype == torch.bfloat16:
         ops.index_put_(empty(9), [index(2**20)], empty(2**20), True)
 
 

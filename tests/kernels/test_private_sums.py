@@ -14,6 +14,7 @@ pytestmark = [pytest.mark.usefixtures("with_smem", "privately"), pytest.mark.san
 @pytest.fixture
 def privately(replan, launches):
     replan.setattr(private_sums, "fills_card", lambda *_: True)
+    replan.setattr(private_sums, "FEW_PICKS", 2)
     replan.setattr(tile_sums, "fusing_pays", lambda *_: False)
     yield
     assert set(launches.kernels) == {"gems_private_sums_kernel"}

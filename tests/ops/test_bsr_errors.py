@@ -107,7 +107,7 @@ def test_a_bad_column_is_a_device_side_assert(product):
 
 
 @pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_csc], ids=str)
-def test_other_layouts_go_to_native(layout, launches):
+def test_other_layouts_take_other_kernels(layout, launches):
     full, dense = data((8, 12)), data((12, 4)).requires_grad_()
     sparse = full.to_sparse(layout=layout)
     with flag_gems.use_gems() as gems:
@@ -117,7 +117,7 @@ def test_other_layouts_go_to_native(layout, launches):
         gems_assert_equal(result, full @ dense)
     gems_assert_equal(grad, full.sum(0)[:, None].expand(-1, 4))
     assert "gems_bsr_product_kernel" not in launches.kernels
-    assert f"{layout} @ torch.strided" in gems.report()["mm"]["reasons"]
+    assert gems.report() == {"mm": {"gems": 3, "native": 0, "reasons": {}}}
 
 
 def outcome(call):

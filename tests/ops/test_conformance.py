@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 import flag_gems
 import operator_table
+from flag_gems.ops._common.compressed import SLOWER
 from flag_gems.runtime.fallback import REJECTED
 
 from ..accuracy_utils import ALL_DTYPES, DEVICE, ROOT, assert_same_strides
@@ -198,7 +199,7 @@ def test_the_manual_lists_every_operator_and_every_reason_to_fall_back():
     raised = {
         re.sub(r"\\{.*?\\}", r"[\\w.]+", re.escape(text)) for text in re.findall(r'UnsupportedError\(f?"(.*)"', source)
     }
-    raised |= {re.escape(REJECTED), "a kernel cannot be built: .*"}
+    raised |= {re.escape(REJECTED), SLOWER, "a kernel cannot be built: .*"}
     reasons = [
         reason for cell in re.findall(r"\| (`[^|]*) \|$", fallbacks, re.M) for reason in re.findall("`(.*?)`", cell)
     ]

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from ..kernels.common.dtypes import computed_in
+from ..ops._common.shared_sorts import shared_sort, sharing_pays
 from ..runtime.compat.tensors import is_subclass_like, is_transforming
 from . import _primitives, _unfused
-from ._shared_sorts import sorted_edges
 
 EXTREMES = ("amax", "amin")
 
@@ -29,6 +29,12 @@ class Ties(NamedTuple):
 
 
 NO_TIES = Ties()
+
+
+def sorted_edges(index: Tensor, size: int) -> Tensor:
+    if is_subclass_like(index) or not sharing_pays(index, index.numel()):
+        return _primitives.sorted_edges(index, size)
+    return _primitives.sort(index, size, shared_sort)
 
 
 def reduce_edges(

@@ -33,11 +33,11 @@ def _can_plan() -> bool:
     return True
 
 
-def sort(index: Tensor, size: int, earlier: Tensor | None = None) -> Tensor:
+def sort(index: Tensor, size: int, planner: Kernel = edges.sorted_edges) -> Tensor:
     """It is only a part of other calls, so it is neither counted nor logged."""
     if _can_plan():
         with contextlib.suppress(UnsupportedError):
-            return edges.sorted_edges(index, size) if earlier is None else edges.resorted_edges(index, size, earlier)
+            return planner(index, size)
     return _unfused.sorted_edges(index, size)
 
 

@@ -9,7 +9,6 @@ from ...kernels.common.dtypes import computed_in
 from ...kernels.gather.row_dots import plan_row_dots
 from ...kernels.scatter.edge_reduce import Edges, plan_edge_reduce
 from ...kernels.scatter.write import plan_write
-from ...kernels.sort.choice import plan_sort
 from ...kernels.sort.edge_lists import plan_expansion
 from ...runtime.device import hardware
 from ...runtime.executor import planner
@@ -19,7 +18,8 @@ from ...runtime.scalars import Number
 from ...runtime.tracing import as_contiguous, copied, invoke, new, reshaped, scalar_bits, zeroed
 from .checks import FLOATS, INDEX_DTYPES, check_operands, is_deterministic
 from .combining import KINDS
-from .edges import check_counts, rows_of
+from .edges import check_counts
+from .shared_sorts import plan_shared_sort
 
 aten = torch.ops.aten
 
@@ -128,7 +128,8 @@ def _check_factors(
     """PyTorch builds sparse tensors unchecked, so their parts may not fit together."""
     layouts = [tensor.layout for tensor in (dense, *others) if tensor]
     if (rows_only and sparse.layout != torch.sparse_csr) or layouts.count(torch.strided) != len(layouts):
-        raise UnsupportedError(f"{sparse.layout} with {' and '.join(map(str, layouts))}")
+        other = next((layout for layout in layouts if layout != torch.strided), torch.strided)
+        raise UnsupportedError(f"{sparse.layout} with {other}")
     offsets, indices, values = sparse.parts
     if len(sparse.shape) != 2:
         raise UnsupportedError("a CSR or CSC tensor with batch or dense dimensions")
@@ -164,7 +165,7 @@ def _edges_of(name: str, sparse: SparseOperand, transposed: bool = False) -> Edg
     compressed, weight = plan_expansion(as_contiguous(offsets), indices.numel), reshaped(values, (indices.numel, 1))
     if (sparse.layout == torch.sparse_csr) != transposed:
         return Edges(compressed.pointer, None, indices, weight)
-    return Edges(*plan_sort(rows_of(name, indices, sparse.shape[transposed])), compressed, weight)
+    return Edges(*plan_shared_sort(name, indices, sparse.shape[transposed]), compressed, weight)
 
 
 def _as_rows(matrix: Operand, transposed: bool) -> Operand:
