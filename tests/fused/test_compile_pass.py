@@ -8,6 +8,7 @@ import torch._inductor.compile_fx
 from functorch.compile import make_boxed_func
 from torch._dynamo.utils import counters
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch.utils.checkpoint import checkpoint
 
 import flag_gems
 from flag_gems.fused import _rewriting
@@ -132,6 +133,20 @@ def test_dot_products_alone_stay_with_inductor(graphs):
         torch.compile(lambda x, w, e: (x[e[0]] * x[e[1]]).sum(-1))(*arguments())
     assert len(graphs) == 1
     assert not count(graphs, "flag_gems")
+
+
+def test_a_failure_of_the_pass_is_only_a_warning(graphs, monkeypatch):
+    monkeypatch.setattr(_rewriting, "_reduce", None)
+    with pytest.warns(UserWarning, match="leaves aten.* to Inductor"):
+        assert assert_as_eager(FUSED["into features"], arguments()) == 0
+
+
+def test_a_checkpointed_layer(graphs):
+    def function(*given):
+        return checkpoint(lambda *inner: layer(*inner).square(), *given, use_reentrant=False)
+
+    assert assert_as_eager(function, arguments(heads=2)) == 4
+    assert widest_by_edge(graphs) <= 2
 
 
 def test_layers_share_their_sorts(graphs):

@@ -218,6 +218,12 @@ def test_large_sampled_products_without_vectors_go_to_native(width, least_terms,
     gems_assert_equal(ours(torch.sparse.sampled_addmm, *arguments).values(), found.values())
 
 
+def test_a_sampled_product_of_other_layouts_gets_natives_error():
+    with flag_gems.use_gems() as gems, pytest.raises(RuntimeError):
+        torch.sparse.sampled_addmm(data((3, 3)), matrix(3, 3), data((3, 3)))
+    assert gems.report()["sparse_sampled_addmm"]["reasons"] == {"torch.strided with torch.sparse_csr": 1}
+
+
 def test_other_forms_go_to_native():
     sparse, dense = matrix(3, 4, torch.complex64), data((4, 2), torch.complex64)
     with flag_gems.use_gems() as gems:

@@ -168,6 +168,11 @@ def test_filters(settings, calls):
     assert fused_calls(pyg.GCNConv(WIDTH, WIDTH), *graph(), **settings) == calls
 
 
+def test_under_a_function_mode():
+    with torch.device(DEVICE):
+        assert fused_calls(pyg.GCNConv(WIDTH, WIDTH), *graph()) == 1
+
+
 def test_autocast_keeps_its_dtypes():
     (x, edges), layer = graph(), pyg.GCNConv(WIDTH, WIDTH, bias=False).to(DEVICE)
     with torch.autocast(DEVICE, torch.bfloat16):

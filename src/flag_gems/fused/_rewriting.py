@@ -1,10 +1,11 @@
 """The pass of torch.compile: it puts the operators of _primitives.py in the place of what _patterns.py finds.
 
-It runs on the joint graph of forward and backward, before that is decided which tensors the forward keeps.
+It runs on the joint graph of forward and backward, before it is decided which tensors the forward keeps.
 """
 
 import functools
 import math
+import warnings
 from typing import Any
 
 import torch
@@ -52,8 +53,12 @@ def rewrite(graph: Graph) -> None:
         value = value_of(node)
         if not (isinstance(value, Tensor) and value.device.type == device and value.dtype in FLOATS and node.users):
             continue
-        reduction, axes = reduction_at(node), summed_axes(node)
-        fused = _fused_reduction(node, reduction, edges) if reduction else axes and _fused_dots(node, axes, edges)
+        try:
+            reduction, axes = reduction_at(node), summed_axes(node)
+            fused = _fused_reduction(node, reduction, edges) if reduction else axes and _fused_dots(node, axes, edges)
+        except Exception as error:  # the graph is still whole, and compiles without us
+            warnings.warn(f"flag_gems leaves {node.target} to Inductor: {error!r}", stacklevel=1)
+            continue
         if fused:
             node.replace_all_uses_with(fused)
             _erase_unused(node)

@@ -18,6 +18,7 @@ from torch import Tensor
 from ..dispatch import counts
 from ..fused._operator import decomposition
 from ..ops._common.checks import FLOATS, INDEX_DTYPES
+from ..runtime.compat.dispatcher import hide_from_compile
 from ..runtime.compat.tensors import has_hooks, is_subclass_like, is_transforming
 from ..runtime.device import INTERPRETED, device, hardware
 
@@ -87,6 +88,8 @@ class _Adapter:
             return self._aggregate(module, x, *args, **kwargs)
 
         self._patches = select, aggregate
+        for function in select, _Adapter._aggregate_messages:
+            hide_from_compile(function)
 
     def switch(self, on: bool) -> None:
         """Another thread's messages still need their aggregation. Somebody else's patch is left alone."""

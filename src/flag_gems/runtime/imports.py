@@ -20,7 +20,7 @@ class _Watcher:
     def find_spec(self, name: str, *where: Any) -> ModuleSpec | None:
         if name != self._name:
             return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        later = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]
         spec = next(filter(None, (finder.find_spec(name, *where) for finder in later)), None)
         if spec and spec.loader:
             spec.loader = _Loader(spec.loader, self._imported)  # type: ignore[assignment]

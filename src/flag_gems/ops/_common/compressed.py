@@ -86,8 +86,8 @@ def cusparse_wins(sparse: SparseOperand, dense: Operand, transposed: bool, if_ca
 @planner
 def sampled_dots(pattern: SparseOperand, first: Operand, second: Operand) -> Operand:
     """The elements of first @ second that a CSR pattern stores."""
-    name, (offsets, indices, _) = "sparse_sampled_addmm", pattern.parts
-    _check_factors(name, pattern, first, second, rows_only=True)
+    _check_factors(name := "sparse_sampled_addmm", pattern, first, second, rows_only=True)
+    offsets, indices, _ = pattern.parts
     if len(second.shape) != 2 or _product_shape(name, first.shape, second.shape) != pattern.shape:
         raise RuntimeError(f"{name}(): {list(first.shape)} @ {list(second.shape)} is not {list(pattern.shape)}")
     if first.dtype.itemsize > 2 and cusparse_wins(pattern, second, True, if_cached=False):
@@ -106,8 +106,8 @@ def reduced_rows(sparse: SparseOperand, dense: Operand, reduce: str, finds_winne
 
     That is nnz for an empty row.
     """
-    name, nnz = "sparse.mm", sparse.parts[1].numel
-    _check_factors(name, sparse, dense, rows_only=True)
+    _check_factors(name := "sparse.mm", sparse, dense, rows_only=True)
+    nnz = sparse.parts[1].numel
     out = new(_product_shape(name, sparse.shape, dense.shape), dense.dtype, dense.device)
     winners = new(out.shape if finds_winners else (0,), torch.int32, dense.device)
     if finds_winners:
@@ -128,8 +128,8 @@ def _check_factors(
     """PyTorch builds sparse tensors unchecked, so their parts may not fit together."""
     layouts = [tensor.layout for tensor in (dense, *others) if tensor]
     if (rows_only and sparse.layout != torch.sparse_csr) or layouts.count(torch.strided) != len(layouts):
-        other = next((layout for layout in layouts if layout != torch.strided), torch.strided)
-        raise UnsupportedError(f"{sparse.layout} with {other}")
+        odd = next((layout for layout in layouts if layout != torch.strided), torch.strided)
+        raise UnsupportedError(f"{sparse.layout} with {odd}")
     offsets, indices, values = sparse.parts
     if len(sparse.shape) != 2:
         raise UnsupportedError("a CSR or CSC tensor with batch or dense dimensions")

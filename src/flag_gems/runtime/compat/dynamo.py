@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from .dispatcher import hide_from_compile
+
 MODULE, SETTING = "torch._dynamo", "joint_custom_post_pass"
 INHERITED = "partitioner_tag", "recompute", "ac_graph_id", "stack_trace", "custom"
 
@@ -57,6 +59,9 @@ class Rewriting:
             return callback
         backend = sys.modules[MODULE].eval_frame.innermost_backend(callback)
         return _Callback(self, callback, backend) if type(backend) is torch._TorchCompileInductorWrapper else callback
+
+
+hide_from_compile(Rewriting._callback_for)
 
 
 class _Callback:
