@@ -252,9 +252,10 @@ def test_cuda_graphs():
 def test_both_sides_of_the_choice_to_fuse(monkeypatch):
     monkeypatch.setattr(_rewriting, "INTERPRETED", False)
     monkeypatch.setattr(_rewriting, "hardware", lambda _: Hardware(2, 8 * 65 * 50, 0))
-    edges = 50 + 2 * _rewriting.TERMS_AN_SM // 64
+    least = 2 * _rewriting.TERMS_AN_SM // 64
     for unfused, fused in [
-        ((edges, 51, 64), (edges, 50, 64)),
+        ((least + 98, 99, 64), (least + 99, 99, 64)),
+        ((2 * least + 49, 50, 64), (2 * least + 50, 50, 64)),
         ((10**6, 99, 60), (10**6, 99, 64)),
         ((10**6, 50, 65), (10**6, 51, 65)),
     ]:

@@ -31,7 +31,7 @@ from ._patterns import (
 )
 
 LEAST_WIDTH = 64  # narrower rows don't repay the sort
-TERMS_AN_SM = 3 << 19  # with fewer, the host sets a layer's pace, and our calls take it longer than Inductor's
+TERMS_AN_SM = 5 << 18  # with fewer, the host sets a layer's pace, and our calls take it longer than Inductor's
 LEAST_DETERMINISTIC_TERMS = 1 << 24
 
 
@@ -42,9 +42,11 @@ def fusing_pays(edges: int, rows: int, width: int, itemsize: int, where: torch.d
     if torch.are_deterministic_algorithms_enabled():  # it then writes out the terms, and native sorts them
         return edges * width >= LEAST_DETERMINISTIC_TERMS
     card = hardware(where)
-    # Without vectors we are no faster than atomics that stay in the cache.
-    is_faster = width * itemsize % VECTOR_BYTES == 0 or 2 * rows * width * itemsize > card.cache_bytes
-    return is_faster and width >= LEAST_WIDTH and (edges - rows) * width >= TERMS_AN_SM * card.sms
+    # Atomics that stay in the cache are twice as fast, and without vectors we are no faster than those.
+    is_cached = 2 * rows * width * itemsize <= card.cache_bytes
+    if width < LEAST_WIDTH or (is_cached and width * itemsize % VECTOR_BYTES):
+        return False
+    return (edges - rows) * width >= (1 + is_cached) * TERMS_AN_SM * card.sms
 
 
 def rewrite(graph: Graph) -> None:

@@ -201,15 +201,19 @@ def unravel(number: tl.tensor, sizes: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def look_up(
-    indices: tl.tuple, position: tl.tuple, live: tl.tensor, strides: tl.tuple, lookups: tl.tuple, WRAP: tl.constexpr
+    indices: tl.tuple,
+    position: tl.tuple,
+    live: tl.tensor,
+    strides: tl.tuple,
+    lookups: tl.tuple,
+    WRAP: tl.constexpr,
+    EVICTION: tl.constexpr,
 ) -> tl.tuple:
     """Offsets in the table, and which lanes are live with every index in range. Only those may touch it."""
     in_table, valid = offset_of(position, strides[0]), live
     for k in tl.static_range(len(indices)):
         bound, step = lookups[k][0], lookups[k][1]
-        index = tl.load(
-            indices[k] + offset_of(position, strides[2 + k]), mask=live, other=0, eviction_policy="evict_first"
-        )
+        index = tl.load(indices[k] + offset_of(position, strides[2 + k]), mask=live, other=0, eviction_policy=EVICTION)
         if WRAP:
             index = tl.where(index < 0, index + bound, index)
         valid = valid & (index >= 0) & (index < bound)

@@ -40,6 +40,7 @@ class Tiling(NamedTuple):
     tiles: tuple[Any, ...]
     strides: tuple[Any, ...]
     lookups: tuple[Any, ...]
+    eviction: str  # the policy for the indices
 
     @property
     def block(self) -> int:
@@ -69,6 +70,7 @@ def tile(access: Access, steps: int = STEPS, reads: bool = False, strip: int = 0
     is_large = math.prod([axis.size for axis in axes]) > SMALL * card.sms
     steps = steps if is_large else 1
     patch = _choose_patch(access, axes, reads, strip, lines, steps * THREADS) if is_large and vector == 1 else None
+    rereads = is_large and axes[-1].is_column
     padding = Axis(1, 0, 0, (0,) * len(access.indices))
     axes += [padding] * (max(1, min(len(access.axes), STEADY_RANK)) - len(axes))
 
@@ -91,7 +93,9 @@ def tile(access: Access, steps: int = STEPS, reads: bool = False, strip: int = 0
     strides = tuple([tuple([a * b for a, b in zip(row, weights, strict=True)]) for row in in_axes])
     lookups = tuple([index.lookup() for index in access.indices])
     programs, warps = ceil_div(math.prod(sizes), THREADS), THREADS // card.warp_size
-    return Tiling(programs, warps, steps, vector, (radices(sizes), *limits), strides, lookups)
+    return Tiling(
+        programs, warps, steps, vector, (radices(sizes), *limits), strides, lookups, "" if rereads else "evict_first"
+    )
 
 
 def _choose_patch(access: Access, axes: list[Axis], reads: bool, strip: int, lines: int, block: int) -> Patch | None:

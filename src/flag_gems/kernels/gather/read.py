@@ -43,6 +43,7 @@ def plan_read(access: Access) -> None:
         strides=tiling.strides,
         lookups=tiling.lookups,
         WRAP=access.wraps,
+        EVICTION=tiling.eviction,
         **tiling.arguments,
     )
 
@@ -56,6 +57,7 @@ def gems_read_by_index_kernel(
     strides: tl.tuple,
     lookups: tl.tuple,
     WRAP: tl.constexpr,
+    EVICTION: tl.constexpr,
     BLOCK: tl.constexpr,
     THREADS: tl.constexpr,
     VECTOR: tl.constexpr,
@@ -66,7 +68,7 @@ def gems_read_by_index_kernel(
     A program takes a tile of BLOCK positions, each of VECTOR neighbours. With WRAP, negative indices wrap.
     """
     position, live = tile_position(tiles, BLOCK, THREADS)
-    in_table, valid = look_up(indices, position, live, strides, lookups, WRAP)
+    in_table, valid = look_up(indices, position, live, strides, lookups, WRAP, EVICTION)
     found = tl.load(vectors(table + in_table, VECTOR), mask=valid[:, None])
     tl.store(vectors(values + offset_of(position, strides[1]), VECTOR), found, mask=valid[:, None])
     assert_in_bounds(live, valid, OPERATOR)

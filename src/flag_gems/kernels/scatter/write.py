@@ -47,7 +47,7 @@ def plan_write(
     # Atomics on one cache line wait for each other if indices cluster, so work on as much of the table as stays cached.
     card = hardware(access.table.device)
     cached = card.cache_bytes // CACHE_SHARE // (dtype.itemsize * math.prod([index.bound for index in access.indices]))
-    strip, lines = maximum(floor_pow2(cached), STRIP_BYTES // dtype.itemsize), minimum(floor_pow2(cached), MOST_LINES)
+    strip, lines = choose_strip(cached, dtype), minimum(floor_pow2(cached), MOST_LINES)
     # For AMD cards, Triton 3.6 compiles an atomic_cas only if each thread has one element.
     is_lone = method == "swap" and not card.has_ptx
     retries = method == "swap" and reduce in ("add", "multiply")  # the more terms in flight, the more often
@@ -76,6 +76,12 @@ def plan_write(
         USE_PDL=card.has_pdl,
         **tiling.arguments,
     )
+
+
+def choose_strip(cached: int, dtype: torch.dtype) -> int:
+    """`cached` columns fit their share of the cache. A strip that far overflows it would only crowd hot rows."""
+    strip = maximum(floor_pow2(cached), STRIP_BYTES // dtype.itemsize)
+    return strip * less(strip, 2 * cached + 1)
 
 
 def has_vector_atomics(dtype: torch.dtype) -> bool:
@@ -148,7 +154,7 @@ def gems_write_by_index_kernel(
     DTYPE: tl.constexpr = table.dtype.element_ty
     launch_dependents(USE_PDL)
     position, live = tile_position(tiles, BLOCK, THREADS)
-    in_table, valid = look_up(indices, position, live, strides, lookups, WRAP)
+    in_table, valid = look_up(indices, position, live, strides, lookups, WRAP, "evict_first")
     if not values.dtype.is_ptr():
         rows = tl.broadcast_to(from_bits(values, DTYPE), [BLOCK, VECTOR])
     else:

@@ -146,7 +146,7 @@ def gems_sort_keys_kernel(
 def keys_of(row: tl.tensor, live: tl.tensor, indices: tl.tuple, keying: tl.tuple, WRAP: tl.constexpr) -> tl.tuple:
     """Each row's key, and whether its indices are in range or skipped."""
     sizes, strides, lookups, no_key, skipped = keying
-    key, valid = look_up(indices, unravel(row, sizes), live, strides, lookups, WRAP)
+    key, valid = look_up(indices, unravel(row, sizes), live, strides, lookups, WRAP, "evict_first")
     counts = valid
     if skipped is not None:  # there is one index, which is the key; it is compared before it is cut to 32 bits
         place = offset_of(unravel(row, sizes), strides[2])
