@@ -180,6 +180,21 @@ def test_lines_beyond_the_l1_cache_share_long_indices():
     assert [is_by_lines(*sizes) for sizes in sides] == [False, False, True]
 
 
+def test_indices_stay_cached_only_if_a_large_read_returns_to_them():
+    small = tiling.SMALL * H100.sms // 2
+    sides = slices(9, small, lines=2), slices(9, small + 1, 2), slices(9, small + 1, lines=2)
+    assert [read.tile_read(side).rereads_indices for side in sides] == [False, False, True]
+
+
+def test_writes_take_no_strip_far_beyond_the_cache():
+    least = write.STRIP_BYTES // 4
+    assert [write.choose_strip(cached, f32) for cached in (least // 2 - 1, least // 2, 2 * least)] == [
+        0,
+        least,
+        2 * least,
+    ]
+
+
 def test_short_runs_are_merged_only_in_the_narrowest_rows():
     def nearness(repeats, columns):
         access = slices(10**5, 10**5 * repeats, columns)

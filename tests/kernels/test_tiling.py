@@ -64,8 +64,8 @@ def test_large_tilings_reach_each_position_once(layout, replan):
         (tiling, "LONG_LINE", 1),
         (read, "STRIP", 16),
         (read, "L1_BYTES", 2**20 if layout == "strips" else 0),
-        (write, "STRIP_BYTES", 64),
-        (write, "CACHE_SHARE", 2**40 if layout == "strips" else 1),
+        (write, "choose_strip", lambda *_: 16),
+        (write, "CACHE_SHARE", 1),
         (update, "choose_strategy", lambda *_: "atomic"),
     ]:
         replan.setattr(module, name, value)

@@ -40,7 +40,7 @@ class Tiling(NamedTuple):
     tiles: tuple[Any, ...]
     strides: tuple[Any, ...]
     lookups: tuple[Any, ...]
-    eviction: str  # the policy for the indices
+    rereads_indices: bool  # on a later pass over all of them
 
     @property
     def block(self) -> int:
@@ -93,9 +93,7 @@ def tile(access: Access, steps: int = STEPS, reads: bool = False, strip: int = 0
     strides = tuple([tuple([a * b for a, b in zip(row, weights, strict=True)]) for row in in_axes])
     lookups = tuple([index.lookup() for index in access.indices])
     programs, warps = ceil_div(math.prod(sizes), THREADS), THREADS // card.warp_size
-    return Tiling(
-        programs, warps, steps, vector, (radices(sizes), *limits), strides, lookups, "" if rereads else "evict_first"
-    )
+    return Tiling(programs, warps, steps, vector, (radices(sizes), *limits), strides, lookups, rereads)
 
 
 def _choose_patch(access: Access, axes: list[Axis], reads: bool, strip: int, lines: int, block: int) -> Patch | None:
@@ -107,7 +105,7 @@ def _choose_patch(access: Access, axes: list[Axis], reads: bool, strip: int, lin
     in_table = min(range(len(axes)), key=lambda k: axes[k].table or access.step)
     in_values = min(range(len(axes)), key=lambda k: axes[k].pace)
     # Where either axis has indices of its own, a patch's picks are neighbours in the table only by chance.
-    is_scattered = reads and (axes[in_values if not axes[in_table].table else in_table].has_own_indices)
+    is_scattered = reads and axes[in_table if axes[in_table].table else in_values].has_own_indices
     if in_table != in_values and not is_scattered:
         # Writes must fill whole sectors; reads share theirs through the L1 cache.
         written, read = (in_values, in_table) if reads else (in_table, in_values)

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from ...runtime.device import hardware
 from ...runtime.scalars import BITS
-from ...runtime.sizes import floor_pow2, maximum, minimum
+from ...runtime.sizes import floor_pow2, minimum
 from ...runtime.tracing import launch
 from ..common.access import Access, assert_in_bounds, look_up, offset_of, vectors
 from ..common.tiling import CACHE_SHARE, MOST_LINES, SECTOR_BYTES, Tiling, tile, tile_position
@@ -21,7 +21,7 @@ def tile_read(access: Access) -> Tiling:
     cached, itemsize = hardware(access.table.device).cache_bytes // CACHE_SHARE, access.table.dtype.itemsize
     line_bytes = itemsize * math.prod([index.bound for index in access.indices])
     # Ragged strips share sectors of the result, which is worth it only if they bring the table nearer.
-    is_ragged = access.destinations * itemsize // maximum(line_bytes, 1) * itemsize % SECTOR_BYTES
+    is_ragged = math.prod([axis.size for axis in access.axes if axis.table]) * itemsize % SECTOR_BYTES
     strips_help = not is_ragged or 2 * STRIP * line_bytes <= L1_BYTES or access.destinations * itemsize > cached
     index_bytes = access.positions // access.width * access.indices[0].pointer.dtype.itemsize
     lines = 1
@@ -43,7 +43,7 @@ def plan_read(access: Access) -> None:
         strides=tiling.strides,
         lookups=tiling.lookups,
         WRAP=access.wraps,
-        EVICTION=tiling.eviction,
+        EVICTION="" if tiling.rereads_indices else "evict_first",
         **tiling.arguments,
     )
 
@@ -66,6 +66,7 @@ def gems_read_by_index_kernel(
     """values[p] = table[p, indices[p]], for each position p of an access. access.py and tiling.py describe the tuples.
 
     A program takes a tile of BLOCK positions, each of VECTOR neighbours. With WRAP, negative indices wrap.
+    EVICTION is the cache's policy for the indices.
     """
     position, live = tile_position(tiles, BLOCK, THREADS)
     in_table, valid = look_up(indices, position, live, strides, lookups, WRAP, EVICTION)

@@ -109,23 +109,23 @@ def choose_tile(sums: Sums, card: Hardware) -> Tile:
     return Tile(lines, segment, strip, threads, shared)
 
 
+def wastes_sectors(sums: Sums, tile: Tile) -> bool:
+    itemsize = sums.dtype.itemsize
+    if tile.lines * tile.strip == 1:  # it may use one value of each sector that it reads
+        return sums.access.axes[sums.dim].values * itemsize >= SECTOR_BYTES
+    # Two programs may write each sector, which few terms don't make up for.
+    is_ragged = sums.columns > tile.strip and sums.columns * itemsize % SECTOR_BYTES > 0
+    return is_ragged and tile.strip * itemsize <= SECTOR_BYTES and 4 * sums.picks <= sums.bound
+
+
 def fusing_pays(sums: Sums, tile: Tile, card: Hardware) -> bool:
     """Whether one launch beats a zero fill followed by atomics, which any number of programs can share."""
     bound, count = sums.bound, sums.picks
     segments = ceil_div(bound, tile.segment)
     if not tile.shared and sums.columns > tile.strip and not sums.is_small:
         return False  # strips fill memory more slowly than one sweep does
-    has_ragged_strips = sums.columns > tile.strip and sums.columns * sums.dtype.itemsize % SECTOR_BYTES
-    if (
-        has_ragged_strips
-        and tile.strip * sums.dtype.itemsize <= SECTOR_BYTES
-        and 4 * count <= bound
-        and not sums.is_small
-    ):
-        return False  # two programs would write each sector, which few terms don't make up for
-    along = sums.access.axes[sums.dim]
-    if tile.lines * tile.strip == 1 and along.values * sums.dtype.itemsize >= SECTOR_BYTES and not sums.is_small:
-        return False  # a tile would use one value of each sector that it reads
+    if not sums.is_small and wastes_sectors(sums, tile):
+        return False
     is_thin = tile.lines * tile.segment * minimum(tile.strip, sums.columns) < LEAST_FILL * tile.threads
     if is_thin and tile.programs(sums) * tile.threads > RESIDENT * card.sms:
         return False  # most threads would have nothing to write
