@@ -1,5 +1,7 @@
 """The strategies for repeated indices, each forced on the same inputs, and the sorts."""
 
+import gc
+
 import pytest
 import torch
 
@@ -259,6 +261,7 @@ def test_both_sides_of_the_choice_to_sort(more_rows, count, scans, launches):
 def test_workspace_grows_with_the_indices_and_not_with_the_table(width):
     def workspace(rows, count):
         table, src, index = data((rows, width), torch.half), data((count, width), torch.half), indices(rows, (count,))
+        gc.collect()  # or an earlier test's tensors, freed during the call, would count as its workspace
         torch.cuda.reset_peak_memory_stats()
         with flag_gems.use_gems(strict=True):
             table.index_put_((index,), src, accumulate=True)

@@ -7,6 +7,7 @@ from flag_gems.kernels.common import tiling
 from flag_gems.kernels.common.access import Access, Axis, Index
 from flag_gems.kernels.gather import read
 from flag_gems.kernels.scatter import private_sums, segmented_reduce, tile_sums, update, winners, write
+from flag_gems.kernels.sort import choice
 from flag_gems.kernels.sort.rows import Rows
 from flag_gems.runtime.device import Hardware
 
@@ -18,7 +19,7 @@ f16, f32, f64, i8 = torch.float16, torch.float32, torch.float64, torch.int8
 
 @pytest.fixture(autouse=True)
 def _on_an_h100(monkeypatch):
-    for module in (private_sums, read, tiling):
+    for module in (private_sums, read, tiling, update):
         monkeypatch.setattr(module, "hardware", lambda _: H100)
 
 
@@ -43,11 +44,15 @@ BIG, LARGE_ROWS = 10**6, update.LARGE_BYTES // update.WIDE_ROW_BYTES
 WIDE, SWAP_ROWS = update.WIDE_ROW_BYTES // 4, update.MANY_SWAPS // update.SWAP_WIDTH
 MANY, OFTEN = winners.LEAST_POSITIONS, private_sums.MANY_REPEATS
 FEW_LINES = private_sums.FEW_WAVES * private_sums.RESIDENT * H100.sms // 8
+SUM_ROWS, RANKED = update.LARGE_SUM_BYTES // update.WIDE_ROW_BYTES, choice.most_rows_by_rank(H100)
 THRESHOLDS = {  # the reduction, a call that stays atomic, its neighbour, and the neighbour's strategy
-    "large": ("add", slices(10**5, LARGE_ROWS - 1, WIDE), slices(10**5, LARGE_ROWS, WIDE), "sorted"),
+    "large": ("max", slices(10**5, LARGE_ROWS - 1, WIDE), slices(10**5, LARGE_ROWS, WIDE), "sorted"),
+    "large sums": ("add", slices(10**5, SUM_ROWS - 1, WIDE), slices(10**5, SUM_ROWS, WIDE), "sorted"),
+    "a rank sort": ("add", slices(9999, RANKED + 1, 512), slices(9999, RANKED, 512), "sorted"),
+    "16 bits": ("add", slices(10**5, LARGE_ROWS, 64), slices(10**5, LARGE_ROWS, 64, dtype=f16), "sorted"),
     "wide": ("max", slices(10**5, BIG, WIDE - 4), slices(10**5, BIG, WIDE), "sorted"),
-    "aligned": ("add", slices(10**5, BIG, WIDE + 1), slices(10**5, BIG, WIDE + 4), "sorted"),
-    "repeating": ("add", slices(BIG, BIG, WIDE), slices(BIG, BIG + 1, WIDE), "sorted"),
+    "aligned": ("add", slices(10**5, SUM_ROWS, WIDE + 1), slices(10**5, SUM_ROWS, WIDE + 4), "sorted"),
+    "repeating": ("add", slices(SUM_ROWS, SUM_ROWS, WIDE), slices(SUM_ROWS, SUM_ROWS + 1, WIDE), "sorted"),
     "crowded product": ("multiply", slices(9, 9 * update.CROWDED - 1), slices(9, 9 * update.CROWDED), "sorted"),
     "many products": ("multiply", slices(BIG, SWAP_ROWS - 1, 16), slices(BIG, SWAP_ROWS, 16), "sorted"),
     "wide products": ("multiply", slices(BIG, BIG, 15), slices(BIG, BIG, 16), "sorted"),

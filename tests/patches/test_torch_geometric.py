@@ -230,9 +230,9 @@ def test_another_release_is_left_alone(monkeypatch):
 def test_both_sides_of_the_choice_to_fuse(monkeypatch):
     monkeypatch.setattr(adapter, "INTERPRETED", False)
     monkeypatch.setattr(adapter, "hardware", lambda _: Hardware(2, 0, 0))
-    least = 2 * adapter.TERMS_AN_SM // 16 - adapter.NODE_TERMS
-    sides = [(16, least - 1), (15, 10**6), (16, least)]
-    assert [FUSING_PAYS(torch.empty(1, width), edges) for width, edges in sides] == [False, False, True]
+    least = 2 * adapter.TERMS_AN_SM // adapter.HIDDEN_WIDTH
+    for sides in ((16, least - 1), (16, least)), ((15, least), (16, least)), ((255, least // 2), (256, least // 2)):
+        assert [FUSING_PAYS(torch.empty(1, width), edges) for width, edges in sides] == [False, True]
 
 
 def test_the_library_may_be_imported_inside_the_context():

@@ -31,13 +31,13 @@ LAYERS = """MessagePassing APPNP ChebConv ClusterGCNConv GATConv GCN2Conv GCNCon
 AGGREGATIONS = {"SumAggregation": "sum", "MeanAggregation": "mean", "MaxAggregation": "amax", "MinAggregation": "amin"}
 HOOKS = [f"_{stage}_forward_{when}hooks" for stage in ("message", "aggregate") for when in ("pre_", "")]
 LEAST_WIDTH = 16
-TERMS_AN_SM = 1 << 20  # with fewer, the host sets a layer's pace, and fusing gives it more to do
-NODE_TERMS = 4  # a layer's other work on a node, in the time of an edge
+TERMS_AN_SM = 5 << 18  # with fewer, a slow host takes longer over a fused layer than the card does over a native one
+HIDDEN_WIDTH = 128  # a narrower layer is taken to follow ones as wide, which keep the card busy
 
 
 def fusing_pays(x: Tensor, edges: int) -> bool:
     width = math.prod(x.shape[1:])
-    terms = edges * width + NODE_TERMS * min(x.numel(), edges * width)
+    terms = edges * max(width, HIDDEN_WIDTH)
     return INTERPRETED or (width >= LEAST_WIDTH and terms >= TERMS_AN_SM * hardware(x.device).sms)
 
 

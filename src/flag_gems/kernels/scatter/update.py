@@ -4,11 +4,13 @@ from typing import cast
 
 import torch
 
+from ...runtime.device import hardware
 from ...runtime.operand import VECTOR_BYTES
 from ...runtime.plan import Int64
 from ...runtime.scalars import BITS
 from ...runtime.tracing import invoke, new
 from ..common.access import Access
+from ..sort.choice import most_rows_by_rank
 from ..sort.rows import Rows
 from .dense_twin import plan_fold, zeroed_twin
 from .key_scan import plan_key_scan, scanning_pays
@@ -20,6 +22,7 @@ from .write import plan_write
 MANY_COLUMNS = 1 << 20
 CROWDED = 64  # terms for each destination, on average
 WIDE_ROW_BYTES, LARGE_BYTES = 128, 32 << 20  # from here on, a sort costs less than skewed indices cost atomics
+LARGE_SUM_BYTES = 128 << 20  # below, the host takes longer over a radix sort's launches than vector atomics take
 MANY_SWAPS, SWAP_WIDTH = 1 << 22, 16  # terms and columns, from which it costs less than swap loops on any indices
 
 
@@ -51,6 +54,9 @@ def sorting_pays(access: Access, reduce: str) -> bool:
     if reduce == "multiply":  # which takes swap loops, and crowded ones starve
         return is_crowded(access) or (access.positions >= MANY_SWAPS and access.width >= SWAP_WIDTH)
     if access.positions * dtype.itemsize < LARGE_BYTES or access.row_bytes < WIDE_ROW_BYTES:
+        return False
+    is_short = reduce == "add" and dtype == torch.float32 and access.positions * dtype.itemsize < LARGE_SUM_BYTES
+    if is_short and access.positions // access.width > most_rows_by_rank(hardware(access.table.device)):
         return False
     # Sums have vector atomics, and few rows into a larger table seldom collide.
     is_sparse = reduce == "add" and access.positions <= access.destinations
