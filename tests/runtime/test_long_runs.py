@@ -3,6 +3,7 @@
 import gc
 import random
 import tracemalloc
+import weakref
 
 import pytest
 import torch
@@ -60,3 +61,18 @@ def test_running_out_of_memory_leaves_the_library_usable():
             table.index_select(0, index[:1].expand(2**35))
         found = table.index_select(0, index)
     gems_assert_equal(found, table[index])
+
+
+@pytest.mark.usefixtures("either_executor")
+def test_a_call_frees_its_tensors_without_the_collector():
+    index = indices(9, (5,))
+    with flag_gems.use_gems(strict=True):
+        data((9, 4)).index_select(0, index)  # planning may leave garbage, once
+        gc.disable()
+        try:
+            table = data((9, 4))
+            watched = [weakref.ref(tensor) for tensor in (table, table.index_select(0, index))]
+            del table
+            assert [reference() for reference in watched] == [None, None]
+        finally:
+            gc.enable()

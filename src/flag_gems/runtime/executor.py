@@ -94,21 +94,8 @@ def execute(
 ) -> Any:
     """Returns the results, or the arguments to retry with."""
     slots: list[Any] = [*tensors, *[None] * (plan.slots - len(tensors))]
-
-    def value_of(item: Any) -> Any:
-        kind = type(item)
-        if kind is tuple or kind is list:
-            return kind([registers[member] if type(member) is Register else value_of(member) for member in item])
-        if kind is Address:  # an empty workspace is not allocated
-            return 0 if (tensor := slots[item.slot]) is None else tensor.data_ptr() + registers[item.offset]
-        if kind is Int64:
-            return registers[item.value]
-        if kind is ShapeIn:
-            return [slots[item].item()]
-        if kind is TmaOperand:
-            return descriptor(item.start.dtype, *value_of(tuple(item)))
-        return slots[item] if kind is Slot else arguments[item] if kind is Argument else item
-
+    # A closure that called itself would keep the tensors alive until the garbage collector runs.
+    value_of = functools.partial(_value_of, registers, slots, arguments)
     for made in plan.allocations:
         slots[made.slot] = cuda.empty_strided(value_of(made.shape), value_of(made.strides), made.dtype, made.device)
     starts = iter(launchers)
@@ -120,3 +107,19 @@ def execute(
     for slot in plan.written:
         torch.autograd.graph.increment_version(slots[slot])
     return value_of(plan.results if plan.retry is None else plan.retry)
+
+
+def _value_of(registers: list[int], slots: list[Any], arguments: Sequence[Any], item: Any) -> Any:
+    kind = type(item)
+    if kind is tuple or kind is list:
+        call = registers, slots, arguments
+        return kind([registers[member] if type(member) is Register else _value_of(*call, member) for member in item])
+    if kind is Address:  # an empty workspace is not allocated
+        return 0 if (tensor := slots[item.slot]) is None else tensor.data_ptr() + registers[item.offset]
+    if kind is Int64:
+        return registers[item.value]
+    if kind is ShapeIn:
+        return [slots[item].item()]
+    if kind is TmaOperand:
+        return descriptor(item.start.dtype, *_value_of(registers, slots, arguments, tuple(item)))
+    return slots[item] if kind is Slot else arguments[item] if kind is Argument else item
