@@ -134,6 +134,7 @@ UNPUBLISHED = (
     Row("_sparse_mm_reduce_impl", _sparse_mm_reduce_impl, SPARSE),
     Row("_sparse_mm_reduce_impl_backward", _sparse_mm_reduce_impl_backward, SPARSE),
 )
+OVERRIDDEN = (*REGISTRY, *UNPUBLISHED)
 
 # Further names for filters and reports, each with the operators whose exclusion turns it off too.
 EXTENSIONS = {

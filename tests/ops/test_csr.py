@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import flag_gems
+from flag_gems.ops import csr
 from flag_gems.ops._common import compressed
 
 from ..accuracy_utils import DEVICE, data, determinism, gems_assert_close, gems_assert_equal
@@ -216,6 +217,23 @@ def test_large_sampled_products_without_vectors_go_to_native(width, least_terms,
         found = torch.sparse.sampled_addmm(*arguments)
     assert gems.report()["sparse_sampled_addmm"]["native"] == native
     gems_assert_equal(ours(torch.sparse.sampled_addmm, *arguments).values(), found.values())
+
+
+def test_a_reductions_backward_stays_ours_since_a_gpu_has_no_other(replan):
+    replan.setattr(compressed, "MANY_TERMS", 1)
+    arguments = torch.ones(5, 4, device=DEVICE).to_sparse_csr(), data((4, 65)), data((5, 65))
+    with flag_gems.use_gems() as gems:
+        found = reduced(*arguments, "sum")
+    assert gems.report()["_sparse_mm_reduce_impl_backward"] == {"gems": 1, "native": 0, "reasons": {}}
+    for own, expected in zip(found, reduced(*[tensor.cpu() for tensor in arguments], "sum"), strict=True):
+        gems_assert_equal(own, expected)
+
+
+def test_the_unpublished_operators_are_recorded_however_logging_is_set_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(csr.logger, "disabled", True)  # as `dictConfig` leaves it
+    with flag_gems.use_gems(record=True, path=tmp_path / "log"):
+        torch.sparse.sampled_addmm(matrix(3, 4), data((3, 2)), data((2, 4)))
+    assert "GEMS SPARSE_SAMPLED_ADDMM" in (tmp_path / "log").read_text()
 
 
 def test_a_sampled_product_of_other_layouts_gets_natives_error():

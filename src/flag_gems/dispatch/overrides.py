@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from ..registry import PLANNED, REGISTRY, SHORTCUTS, UNPUBLISHED, Row
+from ..registry import OVERRIDDEN, PLANNED, SHORTCUTS, Row
 from ..runtime.compat import dispatcher
 from ..runtime.entries import IN_PYTHON, OFF, ON, Entries, Entry
 from ..runtime.fallback import REJECTED, DecomposeError, SlowerError, UnsupportedError, insists, is_rejection, reason_of
@@ -15,8 +15,7 @@ from ..runtime.native import Planned
 from . import counts
 from .composites import entries_around_autograd
 
-ROWS = (*REGISTRY, *UNPUBLISHED)
-NAMES = tuple(dict.fromkeys(row.function.__name__ for row in ROWS))
+NAMES = tuple(dict.fromkeys(row.function.__name__ for row in OVERRIDDEN))
 
 
 class FallbackError(RuntimeError):
@@ -65,7 +64,7 @@ class Overrides:
         return tuple([entry for name in NAMES if name in names for entry in self._entries_of(name)])
 
     def _new_entries(self, name: str) -> list[Entry]:
-        return [entry for row in ROWS if row.function.__name__ == name for entry in self._entries_for(row)]
+        return [entry for row in OVERRIDDEN if row.function.__name__ == name for entry in self._entries_for(row)]
 
     def _call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         try:

@@ -7,11 +7,11 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..registry import REGISTRY
+from ..registry import OVERRIDDEN
 
 DEFAULT_PATH = "~/.flaggems/oplist.log"
 
-_LOGGERS = {logging.getLogger(row.function.__module__) for row in REGISTRY} | {logging.getLogger("flag_gems.fused")}
+_LOGGERS = {logging.getLogger(row.function.__module__) for row in OVERRIDDEN} | {logging.getLogger("flag_gems.fused")}
 _handlers: dict[Path, logging.FileHandler] = {}
 
 

@@ -21,7 +21,7 @@ def sparse_sampled_addmm(inp: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Numbe
     """beta * inp + alpha * mat1 @ mat2, at the elements that `inp` stores."""
     if mat1.dim() > 2 or isinstance(alpha, complex) or isinstance(beta, complex):
         raise UnsupportedError("a batch of sampled products, or a complex factor")
-    values = sampled_dots(inp, mat1, mat2)
+    values = sampled_dots(inp, mat1, mat2, True)
     if alpha != 1:
         values.mul_(alpha)
     if beta != 0:
@@ -55,7 +55,7 @@ def _sparse_mm_reduce_impl_backward(
             terms = sparse.crow_indices().diff().clamp_(min=1).to(computed_in(grad.dtype))
             grad = (grad / terms[:, None]).to(grad.dtype)
         if wanted[0]:
-            to_values = sampled_dots(sparse, grad, dense.t())
+            to_values = sampled_dots(sparse, grad, dense.t(), False)
         if wanted[1]:
             to_dense = sparse.t().mm(grad)
     logger.debug("GEMS _SPARSE_MM_REDUCE_IMPL_BACKWARD")

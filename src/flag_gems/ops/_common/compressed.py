@@ -28,7 +28,7 @@ MANY_TERMS = 1 << 23  # fewer take less time than cuSPARSE's calls do on the hos
 SLOWER = "a CSR product on which cuSPARSE is faster"
 
 # The planners' parameters and results, as a schema has them.
-SAMPLED = "(Tensor pattern, Tensor first, Tensor second) -> Tensor"
+SAMPLED = "(Tensor pattern, Tensor first, Tensor second, bool may_decline) -> Tensor"
 REDUCED = "(Tensor sparse, Tensor dense, str reduce, bool finds_winners) -> (Tensor, Tensor)"
 
 
@@ -84,13 +84,13 @@ def cusparse_wins(sparse: SparseOperand, dense: Operand, transposed: bool, if_ca
 
 
 @planner
-def sampled_dots(pattern: SparseOperand, first: Operand, second: Operand) -> Operand:
-    """The elements of first @ second that a CSR pattern stores."""
+def sampled_dots(pattern: SparseOperand, first: Operand, second: Operand, may_decline: bool) -> Operand:
+    """The elements of first @ second that a CSR pattern stores. Only a caller that native can serve `may_decline`."""
     _check_factors(name := "sparse_sampled_addmm", pattern, first, second, rows_only=True)
     offsets, indices, _ = pattern.parts
     if len(second.shape) != 2 or _product_shape(name, first.shape, second.shape) != pattern.shape:
         raise RuntimeError(f"{name}(): {list(first.shape)} @ {list(second.shape)} is not {list(pattern.shape)}")
-    if first.dtype.itemsize > 2 and cusparse_wins(pattern, second, True, if_cached=False):
+    if may_decline and first.dtype.itemsize > 2 and cusparse_wins(pattern, second, True, if_cached=False):
         raise SlowerError(SLOWER)
     out = new(indices.shape, first.dtype, first.device)
     if not (out.numel and first.numel):
