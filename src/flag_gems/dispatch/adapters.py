@@ -9,8 +9,6 @@ from ..runtime.imports import when_imported
 class Adapters:
     """The caller holds `lock` to switch."""
 
-    names = "torch_compile", "torch_geometric"
-
     def __init__(self, lock: Any) -> None:
         self._lock = lock
         self._wanted: frozenset[str] = frozenset()

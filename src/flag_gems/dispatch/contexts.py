@@ -269,7 +269,7 @@ def _apply() -> None:
         recordings = [*recordings, *[context._recording for context in contexts if context._recording]]
     record_to(recordings)
     adapters.switch(names)
-    _overrides.switch(names.difference(adapters.names), strict, in_python=bool(recordings))
+    _overrides.switch(names, strict, in_python=bool(recordings))
 
 
 @functools.cache

@@ -44,6 +44,7 @@ class Overrides:
 
     def switch(self, names: frozenset[str], strict: bool, in_python: bool) -> None:
         """Turns on these operators, and turns off the rest. With `strict`, `is_strict` is asked at each fallback."""
+        names = names.intersection(self._switches)  # the others are adapters
         before, self._on = self._on, None
         setting = IN_PYTHON if in_python else ON
         self._is_lenient.value = not strict

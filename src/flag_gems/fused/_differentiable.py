@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 
 from ..kernels.common.dtypes import computed_in
+from ..ops._common.combining import EXTREMES
 from ..ops._common.shared_sorts import shared_sort, sharing_pays
 from ..runtime.compat.tensors import is_subclass_like, is_transforming
 from . import _primitives, _unfused
-
-EXTREMES = ("amax", "amin")
 
 
 class Ties(NamedTuple):

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..ops._common.checks import check_index_dtype, check_same_device
 from ..ops._common.edges import NAME
 from ._differentiable import reduce_edges
-from ._primitives import LIBRARY
+from ._primitives import LIBRARY, by_heads
 
 REDUCTIONS = "sum", "mean", "amax", "amin"
 
@@ -38,8 +38,7 @@ def decomposition(
         axes = _weighted_axes(x, weight, src.shape[0])
         dtype = torch.promote_types(x.dtype, weight.dtype)
         x, weight = x.to(dtype), weight.to(dtype).reshape(src.shape[0], math.prod(features[:axes]))
-    x = x.reshape(x.shape[0], math.prod(features[:axes]), math.prod(features[axes:]))
-    return reduce_edges(x, weight, src, dst, size, reduce).view(size, *features)
+    return reduce_edges(by_heads(x, axes), weight, src, dst, size, reduce).view(size, *features)
 
 
 def _check(x: Tensor, src: Tensor, dst: Tensor, size: int, weight: Tensor | None, reduce: str) -> None:

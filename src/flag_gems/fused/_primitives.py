@@ -5,6 +5,7 @@ The sort is one of them, so that a compiled graph can share it among its layers.
 
 import contextlib
 import logging
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,6 +25,12 @@ logger = logging.getLogger("flag_gems.fused")
 LIBRARY = torch.library.Library("flag_gems", "FRAGMENT")
 
 Kernel = Callable[..., Tensor]
+
+
+def by_heads(features: Tensor, axes: int) -> Tensor:
+    """As [nodes, heads, columns], where the heads are the first `axes` of each node's features."""
+    shape = features.shape
+    return features.reshape(shape[0], math.prod(shape[1 : 1 + axes]), math.prod(shape[1 + axes :]))
 
 
 def _can_plan() -> bool:

@@ -29,6 +29,7 @@ from ._patterns import (
     summed_axes,
     value_of,
 )
+from ._primitives import by_heads
 
 LEAST_WIDTH = 64  # narrower rows don't repay the sort
 TERMS_AN_SM = 5 << 18  # with fewer, the host sets a layer's pace, and our calls take it longer than Inductor's
@@ -207,7 +208,7 @@ def _reduce(
     if x is None:
         x = sides[0][0].new_ones(features).expand_as(sides[0][0])
     src = torch.arange(dst.shape[0], device=dst.device) if src is None else src
-    x, weight = _by_heads(x.to(common), heads), _weight(weights, features[:heads], common)
+    x, weight = by_heads(x.to(common), heads), _weight(weights, features[:heads], common)
     out = _primitives.reduced_edges.no_grad(x, weight, src, dst, sort, size, reduce, *_ties(sides, heads))
     out = out.view(size, *features)
     return (out if start is None else start + out).to(dtype)
@@ -226,7 +227,7 @@ def _dots(
     dtype: torch.dtype,
 ) -> Tensor:
     common = torch.promote_types(torch.promote_types(left.dtype, right.dtype), dtype)
-    factors = [_by_heads(tensor.to(common), heads) for tensor in (left, right)]
+    factors = [by_heads(tensor.to(common), heads) for tensor in (left, right)]
     out = _primitives.dotted_edges.no_grad(*factors, src, dst, sort, *_ties(sides, heads))
     return out.view(src.shape[0], *left.shape[1 : 1 + heads], *[1] * (rank - 1 - heads)).to(dtype)
 
@@ -239,11 +240,6 @@ def _weighted_axes(weights: list[Tensor]) -> int:
     return max(axes, default=0)
 
 
-def _by_heads(features: Tensor, heads: int) -> Tensor:
-    shape = features.shape
-    return features.reshape(shape[0], math.prod(shape[1 : 1 + heads]), math.prod(shape[1 + heads :]))
-
-
 def _weight(factors: Any, heads: tuple[int, ...], dtype: torch.dtype) -> Tensor | None:
     if not factors:
         return None
@@ -253,5 +249,5 @@ def _weight(factors: Any, heads: tuple[int, ...], dtype: torch.dtype) -> Tensor 
 
 
 def _ties(sides: Any, heads: int) -> list[Tensor | None]:
-    found = [(_by_heads(x, heads), _weight(weights, x.shape[1 : 1 + heads], x.dtype)) for x, weights in sides]
+    found = [(by_heads(x, heads), _weight(weights, x.shape[1 : 1 + heads], x.dtype)) for x, weights in sides]
     return [tensor for side in found for tensor in side] or [None] * 4

@@ -9,12 +9,12 @@ from torch import Tensor
 from ..kernels.common.dtypes import computed_in
 from ..runtime.fallback import UnsupportedError
 from ..runtime.scalars import Number
+from ._common.combining import EXTREMES
 from ._common.compressed import reduced_rows, sampled_dots
 
 logger = logging.getLogger(__name__)
 
 REDUCTIONS = {"sum": "sum", "mean": "mean", "amax": "amax", "max": "amax", "amin": "amin", "min": "amin"}
-EXTREMES = "amax", "amin"
 
 
 def sparse_sampled_addmm(inp: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:

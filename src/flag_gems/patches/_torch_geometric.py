@@ -94,7 +94,6 @@ class _Adapter:
     def switch(self, on: bool) -> None:
         """Another thread's messages still need their aggregation. Somebody else's patch is left alone."""
         with self._lock:
-            self._is_on = on
             _exchange(self._aggregation, "__call__", self._aggregate, self._patches[1], on or bool(self._pending))
             _exchange(self._base, "_index_select_safe", self._select, self._patches[0], on)
             self._is_on = on and self._aggregation.__call__ is self._patches[1]

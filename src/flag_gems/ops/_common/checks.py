@@ -1,13 +1,14 @@
 """Argument checks that operators share. Each raises the exception type that native raises."""
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from ...runtime.device import device
 from ...runtime.fallback import UnsupportedError, errors_are_final, note_rejection
-from ...runtime.operand import Operand
+from ...runtime.operand import Operand, broadcast_shape
 from ...runtime.scalars import TYPE_NUMBERS
 from ...runtime.tracing import name_operator
 
@@ -38,6 +39,21 @@ def check_same_device(name: str, data: Any, *others: Any) -> None:
         if other is not None and other.device != where:
             message = f"{name}(): Expected all tensors to be on the same device, but found {where} and {other.device}"
             raise note_rejection(RuntimeError(message))
+
+
+def check_factor_types(name: str, values: Operand, dense: Sequence[Operand | None], pattern: Sequence[Operand]) -> None:
+    """Of a sparse matrix's `values` and `pattern`, and the dense operands of its product."""
+    if values.dtype not in FLOATS:
+        raise UnsupportedError(f"{values.dtype} data")
+    for other in dense:
+        if other and other.dtype != values.dtype:
+            raise RuntimeError(f"{name}(): Expected operands of one dtype, but got {values.dtype} and {other.dtype}")
+    check_operands(name, values, *dense, *pattern)
+
+
+def check_bias(name: str, bias: Operand | None, shape: tuple[int, ...]) -> None:
+    if bias and broadcast_shape(bias.shape, shape) != shape:
+        raise RuntimeError(f"{name}(): input of shape {list(bias.shape)} cannot be broadcast to {list(shape)}")
 
 
 def wrap_dim(dim: int, inp: Operand) -> int:

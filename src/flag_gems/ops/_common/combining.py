@@ -17,6 +17,7 @@ from .checks import is_deterministic
 Reduce = Callable[[Access, bool], None] | str | None
 
 KINDS = {"sum": "add", "mean": "add", "prod": "multiply", "amax": "max", "max": "max", "amin": "min", "min": "min"}
+EXTREMES = "amax", "amin"
 
 
 def plan_combining(access: Access, reduce: Reduce, alpha: Int64 | None = None) -> None:

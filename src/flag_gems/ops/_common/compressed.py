@@ -13,10 +13,10 @@ from ...kernels.sort.edge_lists import plan_expansion
 from ...runtime.device import hardware
 from ...runtime.executor import planner
 from ...runtime.fallback import SlowerError, UnsupportedError, errors_are_final, insists
-from ...runtime.operand import VECTOR_BYTES, Operand, SparseOperand, broadcast_shape
+from ...runtime.operand import VECTOR_BYTES, Operand, SparseOperand
 from ...runtime.scalars import Number
 from ...runtime.tracing import as_contiguous, copied, invoke, new, reshaped, scalar_bits, zeroed
-from .checks import FLOATS, INDEX_DTYPES, check_operands, is_deterministic
+from .checks import INDEX_DTYPES, check_bias, check_factor_types, is_deterministic
 from .combining import KINDS
 from .edges import check_counts
 from .shared_sorts import plan_shared_sort
@@ -45,8 +45,7 @@ def element_product(
     sparse, dense = cast(tuple[SparseOperand, Operand], (right, left) if is_flipped else (left, right))
     _check_factors(name, sparse, dense, bias)
     shape = _product_shape(name, left.shape, right.shape)
-    if bias and broadcast_shape(bias.shape, shape) != shape:
-        raise RuntimeError(f"{name}(): input of shape {list(bias.shape)} cannot be broadcast to {list(shape)}")
+    check_bias(name, bias, shape)
     alpha_bits, beta_bits = (scalar_bits(scalar, computed_in(dense.dtype)) for scalar in (alpha, beta))
     is_by_rows = (sparse.layout == torch.sparse_csr) != is_flipped
     if is_by_rows and cusparse_wins(sparse, dense, is_flipped):
@@ -88,7 +87,7 @@ def sampled_dots(pattern: SparseOperand, first: Operand, second: Operand, may_de
     """The elements of first @ second that a CSR pattern stores. Only a caller that native can serve `may_decline`."""
     _check_factors(name := "sparse_sampled_addmm", pattern, first, second, rows_only=True)
     offsets, indices, _ = pattern.parts
-    if len(second.shape) != 2 or _product_shape(name, first.shape, second.shape) != pattern.shape:
+    if _product_shape(name, first.shape, second.shape) != pattern.shape:
         raise RuntimeError(f"{name}(): {list(first.shape)} @ {list(second.shape)} is not {list(pattern.shape)}")
     if may_decline and first.dtype.itemsize > 2 and cusparse_wins(pattern, second, True, if_cached=False):
         raise SlowerError(SLOWER)
@@ -133,12 +132,7 @@ def _check_factors(
     offsets, indices, values = sparse.parts
     if len(sparse.shape) != 2:
         raise UnsupportedError("a CSR or CSC tensor with batch or dense dimensions")
-    if values.dtype not in FLOATS:
-        raise UnsupportedError(f"{values.dtype} data")
-    check_operands(name, values, offsets, indices, dense, *others)
-    for other in filter(None, (dense, *others)):
-        if other.dtype != values.dtype:
-            raise RuntimeError(f"{name}(): Expected operands of one dtype, but got {values.dtype} and {other.dtype}")
+    check_factor_types(name, values, (dense, *others), (offsets, indices))
     compressed = sparse.shape[sparse.layout == torch.sparse_csc]
     fits = (offsets.shape, indices.shape, offsets.dtype) == ((compressed + 1,), values.shape, indices.dtype)
     if (

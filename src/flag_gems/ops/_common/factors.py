@@ -17,7 +17,7 @@ from ...runtime.operand import Operand, SparseOperand, broadcast_shape, contiguo
 from ...runtime.scalars import Number
 from ...runtime.tracing import as_contiguous, invoke, mark_written, new, scalar_bits
 from .aliasing import check_out, prepare_out, resize
-from .checks import FLOATS, INDEX_DTYPES, check_operands
+from .checks import INDEX_DTYPES, check_bias, check_factor_types
 from .compressed import element_product
 
 RANKS = {"mm": 2, "addmm": 2, "addmm_": 2, "bmm": 3, "baddbmm": 3, "baddbmm_": 3}
@@ -61,7 +61,7 @@ def _block_product(name: str, left: Factor, right: Factor, bias: Any, beta: Numb
     sparse_first = isinstance(left, SparseOperand)
     sparse, dense = cast(tuple[SparseOperand, Operand], (left, right) if sparse_first else (right, left))
     offsets, indices, values = sparse.parts
-    _check_types(name, values, dense, bias, offsets, indices)
+    check_factor_types(name, values, (dense, bias), (offsets, indices))
     pattern = _pattern_of(name, sparse)
     # The sparse factor as a dense one would be, but with its batch strides in whole patterns.
     patterns = Operand(sparse.shape, contiguous_strides((*sparse.shape[:-2], 1, 1)), values.pointer)
@@ -70,8 +70,7 @@ def _block_product(name: str, left: Factor, right: Factor, bias: Any, beta: Numb
     if name == "linear":
         second = _transposed(second)
     shape = _result_shape(name, first.shape, second.shape)
-    if bias and broadcast_shape(bias.shape, shape) != shape:
-        raise RuntimeError(f"{name}(): input of shape {list(bias.shape)} cannot be broadcast to {list(shape)}")
+    check_bias(name, bias, shape)
     alpha_bits, beta_bits = (scalar_bits(scalar, computed_in(dense.dtype)) for scalar in (alpha, beta))
     result = _destination(name, shape, out, dense, [*sparse.parts, dense], bias)
 
@@ -124,15 +123,6 @@ def _check_destination(name: str, shape: tuple[int, ...], out: Operand, like: Op
     if name.endswith("_") and out.shape != shape:
         raise RuntimeError(f"{name}(): self of shape {list(out.shape)} cannot hold a {list(shape)} product")
     check_out(name, out, like)
-
-
-def _check_types(name: str, values: Operand, dense: Operand, bias: Operand | None, *pattern: Operand) -> None:
-    if values.dtype not in FLOATS:
-        raise UnsupportedError(f"{values.dtype} data")
-    for other in (dense, bias):
-        if other and other.dtype != values.dtype:
-            raise RuntimeError(f"{name}(): Expected operands of one dtype, but got {values.dtype} and {other.dtype}")
-    check_operands(name, values, dense, bias, *pattern)
 
 
 def _pattern_of(name: str, sparse: SparseOperand) -> Pattern:
