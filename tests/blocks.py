@@ -40,3 +40,10 @@ def assert_like_dense(function, *arguments):
     assert gems.report(), "no operator of ours was reached"
     gems_assert_equal(result, expected.to(result.dtype), equal_nan=True)
     return result
+
+
+def mask_of(sparse):
+    """1 at the stored blocks, as `exact` has it."""
+    if sparse.layout == torch.sparse_bsc:
+        return mask_of(sparse.detach().mT).mT
+    return exact(with_values(sparse, torch.ones_like(sparse.values())))

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from . import fused, ops, runtime, testing, utils
+from . import fused, modules, ops, runtime, testing, utils
 from . import patches as _patches  # noqa: F401
 from . import registry as _registry
 from .comparison.timing import compare
@@ -43,6 +43,7 @@ __all__ = [
     "enable",
     "fused",
     "index_select_backward",
+    "modules",
     "only_enable",
     "ops",
     "report",

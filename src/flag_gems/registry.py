@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .ops._common import compressed, edges
+import torch
+
+from .ops._common import block_repairs, compressed, edges, sampled_blocks
 from .ops._common.factors import new_product
-from .ops.bsr import addmm, addmm_, baddbmm, baddbmm_, bmm, linear, matmul, mm
+from .ops.bsr import addmm, addmm_, addmv, baddbmm, baddbmm_, bmm, linear, matmul, mm
 from .ops.csr import _sparse_mm_reduce_impl, _sparse_mm_reduce_impl_backward, sparse_sampled_addmm
 from .ops.embedding import embedding, embedding_backward, embedding_dense_backward
 from .ops.embedding_bag import (
@@ -28,13 +30,15 @@ from .ops.put import put, put_
 from .ops.scatter import scatter, scatter_, scatter_add, scatter_add_
 from .ops.scatter_reduce import scatter_reduce, scatter_reduce_
 from .ops.take import take
+from .runtime.arguments import BLOCK_LAYOUTS
 from .runtime.device import device
 from .runtime.entries import Shortcut
 from .runtime.toolchain import refusing_failed_builds
 
 BACKEND = (device.upper(),)
+AUTOGRAD = (f"Autograd{device.upper()}",)
 # PyTorch splits a composite into its parts at the autograd key, so a backend kernel alone would never see it.
-COMPOSITE = (f"Autograd{device.upper()}", *BACKEND)
+COMPOSITE = (*AUTOGRAD, *BACKEND)
 SPARSE = (f"SparseCsr{device.upper()}",)  # CSR, CSC, BSR and BSC
 
 
@@ -43,6 +47,7 @@ class Row(NamedTuple):
     function: Callable[..., Any]
     dispatch_keys: tuple[str, ...] = BACKEND
     skips_autograd: bool = False  # a composite whose function does its own differentiation
+    layouts: tuple[torch.layout, ...] = ()  # if given, a call passes by unless a tensor has one of these
 
     @property
     def implementation(self) -> Callable[..., Any]:
@@ -133,21 +138,34 @@ UNPUBLISHED = (
     Row("sparse_sampled_addmm", sparse_sampled_addmm, SPARSE),
     Row("_sparse_mm_reduce_impl", _sparse_mm_reduce_impl, SPARSE),
     Row("_sparse_mm_reduce_impl_backward", _sparse_mm_reduce_impl_backward, SPARSE),
+    Row("addmv.out", addmv, SPARSE, layouts=BLOCK_LAYOUTS),
 )
 OVERRIDDEN = (*REGISTRY, *UNPUBLISHED)
 
+# Each is on while the operator that it stands under is. A cast to a sparse layout reaches the sparse key.
+REPAIRS = {
+    "mm": [Row("_to_copy", block_repairs.dense_gradient_of_a_cast, SPARSE, layouts=(torch.strided,))],
+    "addmm": [Row("_sparse_addmm", block_repairs.sparse_addmm, AUTOGRAD, layouts=BLOCK_LAYOUTS)],
+    "sparse_sampled_addmm": [Row("sparse_sampled_addmm", block_repairs.sampled_addmm, AUTOGRAD, layouts=BLOCK_LAYOUTS)],
+}
+
 # Further names for filters and reports, each with the operators whose exclusion turns it off too.
 EXTENSIONS = {
-    **{row.overload: {"mm"} for row in UNPUBLISHED},
+    **{row.function.__name__: {"mm"} for row in UNPUBLISHED},
     "torch_compile": {"index", "_index_put_impl_", "scatter_add"},
     "torch_geometric": {"index_select", "scatter_add_", "scatter_reduce_"},
 }
 
-# These serve callers in Python: `matmul`, `linear`, the unpublished operators and `fused.gather_reduce`.
+# These serve callers in Python: `matmul`, `linear`, the unpublished operators, `fused` and `modules`.
 SHORTCUTS = (
     Shortcut(new_product, "(str name, Tensor left, Tensor right, Tensor? bias) -> Tensor", *SPARSE),
     Shortcut(compressed.sampled_dots, compressed.SAMPLED, *SPARSE),
     Shortcut(compressed.reduced_rows, compressed.REDUCED, *SPARSE),
+    Shortcut(sampled_blocks.sampled_blocks, f"({sampled_blocks.SAMPLED}) -> Tensor", *SPARSE),
+    Shortcut(sampled_blocks.applied_blocks, f"({sampled_blocks.APPLIED}, {sampled_blocks.TF32}) -> Tensor", *BACKEND),
+    Shortcut(
+        sampled_blocks.correlated_blocks, f"({sampled_blocks.CORRELATED}, {sampled_blocks.TF32}) -> Tensor", *BACKEND
+    ),
     Shortcut(edges.sorted_edges, f"({edges.SORTED}) -> Tensor", *BACKEND),
     Shortcut(edges.resorted_edges, f"({edges.SORTED}, Tensor earlier) -> Tensor", *BACKEND),
     Shortcut(edges.reduced_edges, f"({edges.REDUCED}) -> Tensor", *BACKEND),

@@ -17,6 +17,7 @@ from triton.runtime import JITFunction
 
 from flag_gems import registry as ops
 from flag_gems.ops._common import compressed, edges
+from flag_gems.ops._common.sampled_blocks import sampled_blocks
 from flag_gems.runtime import device, executor
 from flag_gems.runtime.compat import compiler, cuda, driver
 from flag_gems.runtime.fallback import UnsupportedError
@@ -117,9 +118,12 @@ def multiply_blocks(dtype):
         sparse = torch.sparse_bsr_tensor(*pattern, values, (40 * block[0], 40 * block[1]), check_invariants=False)
         ops.addmm(values[0, 0, 0], sparse, torch.empty(sparse.shape[1], 1024, dtype=dtype))
         ops.mm(sparse, torch.empty(sparse.shape[1], 3, dtype=dtype))
+        tokens = torch.empty(256, sparse.shape[1], dtype=dtype)
+        sampled_blocks(sparse, torch.empty(256, sparse.shape[0], dtype=dtype).t(), tokens, dtype == torch.float64, 1)
         if dtype == torch.float32:
             torch.set_float32_matmul_precision("high")
             ops.mm(sparse, torch.empty(sparse.shape[1], 4096))
+            sampled_blocks(sparse, tokens.t().contiguous(), tokens, 0, 1)
             torch.set_float32_matmul_precision("highest")
         if block[0] == 16:
             ops.mm(torch.empty(1024, sparse.shape[0], dtype=dtype), sparse)

@@ -52,8 +52,6 @@ def test_every_kernel_compiles(target):
     nvidia_only = need_smem if target == "gfx942" else ()
     source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py") if path.name not in nvidia_only)
     kernels = sorted(re.findall(r"(?m)^def (gems_\w+)\(", source))
-    if target != "sm_90":  # elsewhere a product always checks its own pattern
-        kernels.remove("gems_bsr_check_pattern_kernel")
     assert found["kernels"] == kernels
     if target == "sm_90":  # a lost alignment hint changes no result, only the speed
         atomics = r"(atom|red)\.global.*v4\.f32", r"(atom|red)\.global.*(v2\.bf16|bf16x2)"

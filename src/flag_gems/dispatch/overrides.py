@@ -7,10 +7,19 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from ..registry import OVERRIDDEN, PLANNED, SHORTCUTS, Row
+from ..registry import OVERRIDDEN, PLANNED, REPAIRS, SHORTCUTS, Row
 from ..runtime.compat import dispatcher
 from ..runtime.entries import IN_PYTHON, OFF, ON, Entries, Entry
-from ..runtime.fallback import REJECTED, DecomposeError, SlowerError, UnsupportedError, insists, is_rejection, reason_of
+from ..runtime.fallback import (
+    REJECTED,
+    DecomposeError,
+    SlowerError,
+    ToleratedError,
+    UnsupportedError,
+    insists,
+    is_rejection,
+    reason_of,
+)
 from ..runtime.native import Planned
 from . import counts
 from .composites import entries_around_autograd
@@ -23,7 +32,7 @@ class FallbackError(RuntimeError):
 
 
 def count_fallback(name: str, reason: UnsupportedError, strict: bool) -> None:
-    if strict:
+    if strict and not isinstance(reason, ToleratedError):
         message = f"{name} would run on the native kernel, which strict=True forbids. Reason: {reason}"
         raise FallbackError(message) from None
     counts.count((name, str(reason)))
@@ -65,7 +74,15 @@ class Overrides:
         return tuple([entry for name in NAMES if name in names for entry in self._entries_of(name)])
 
     def _new_entries(self, name: str) -> list[Entry]:
-        return [entry for row in OVERRIDDEN if row.function.__name__ == name for entry in self._entries_for(row)]
+        own = [entry for row in OVERRIDDEN if row.function.__name__ == name for entry in self._entries_for(row)]
+        return own + [self._repair(row, name) for row in REPAIRS.get(name, ())]
+
+    def _repair(self, row: Row, name: str) -> Entry:
+        def repair(_keyset: Any, *args: Any, **kwargs: Any) -> Any:
+            return row.function(*args, **kwargs)
+
+        overload = dispatcher.overload_named(row.overload)
+        return Entry(overload, row.dispatch_keys[0], repair, self._switches[name], layouts=row.layouts)
 
     def _call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         try:
@@ -103,5 +120,5 @@ class Overrides:
 
         logger = logging.getLogger(row.function.__module__)
         planned = Planned(function, logger, counter_of, self._is_lenient) if row in PLANNED else None
-        own = [Entry(overload, key, override, self._switches[name], planned) for key in row.dispatch_keys]
+        own = [Entry(overload, key, override, self._switches[name], planned, row.layouts) for key in row.dispatch_keys]
         return entries_around_autograd(overload) + own if row.skips_autograd else own

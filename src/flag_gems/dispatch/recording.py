@@ -11,7 +11,8 @@ from ..registry import OVERRIDDEN
 
 DEFAULT_PATH = "~/.flaggems/oplist.log"
 
-_LOGGERS = {logging.getLogger(row.function.__module__) for row in OVERRIDDEN} | {logging.getLogger("flag_gems.fused")}
+_MODULES = {*[row.function.__module__ for row in OVERRIDDEN], "flag_gems.fused", "flag_gems.modules"}
+_LOGGERS = set(map(logging.getLogger, _MODULES))
 _handlers: dict[Path, logging.FileHandler] = {}
 
 

@@ -4,12 +4,12 @@ A sum's gradient is the sum with the edges reversed, and a dot product for each 
 the terms that tie with it.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..dispatch.primitives import differentiable
 from ..kernels.common.dtypes import computed_in
 from ..ops._common.combining import EXTREMES
 from ..ops._common.shared_sorts import shared_sort, sharing_pays
@@ -92,25 +92,5 @@ def _dots_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return to_left, to_right, *[None] * 7
 
 
-def _differentiable(operator: _primitives.Primitive, save: Callable[..., None], backward: Any) -> Callable[..., Tensor]:
-    """Tracers get an operator that has the derivative. Plain calls spare the host that, which halves their cost."""
-    torch.library.register_autograd(operator.traced, backward, setup_context=save, lib=_primitives.LIBRARY)
-
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        save(ctx, inputs, output := operator.no_grad(*inputs))
-        return output
-
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function: Any = type("GatherReduce", (torch.autograd.Function,), methods)
-
-    def call(first: Tensor, second: Tensor | None, *rest: Any) -> Tensor:
-        if is_subclass_like(first):
-            return operator.traced(first, second, *rest)
-        is_wanted = torch.is_grad_enabled() and (first.requires_grad or (second is not None and second.requires_grad))
-        return (function.apply if is_wanted else operator.no_grad)(first, second, *rest)
-
-    return call
-
-
-_reduced_edges = _differentiable(_primitives.reduced_edges, _save_reduction, _reduction_backward)
-_dotted_edges = _differentiable(_primitives.dotted_edges, _save_dots, _dots_backward)
+_reduced_edges = differentiable("GatherReduce", _primitives.reduced_edges, _save_reduction, _reduction_backward)
+_dotted_edges = differentiable("GatherReduce", _primitives.dotted_edges, _save_dots, _dots_backward)

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..dispatch.primitives import LIBRARY
 from ..ops._common.checks import check_index_dtype, check_same_device
 from ..ops._common.edges import NAME
 from ._differentiable import reduce_edges
-from ._primitives import LIBRARY, by_heads
+from ._primitives import by_heads
 
 REDUCTIONS = "sum", "mean", "amax", "amin"
 

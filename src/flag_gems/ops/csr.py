@@ -1,4 +1,4 @@
-"""The products that only CSR matrices have: a sampled one, and one with another reduction than the sum."""
+"""The products that only sparse matrices have: a sampled one, and for CSR, one with a reduction other than the sum."""
 
 import logging
 from collections.abc import Sequence
@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from ..kernels.common.dtypes import computed_in
+from ..runtime.arguments import BLOCK_LAYOUTS
 from ..runtime.fallback import UnsupportedError
 from ..runtime.scalars import Number
+from ._common.block_autograd import with_values
 from ._common.combining import EXTREMES
 from ._common.compressed import reduced_rows, sampled_dots
+from ._common.sampled_blocks import sampled_blocks
 
 logger = logging.getLogger(__name__)
 
@@ -19,15 +22,20 @@ REDUCTIONS = {"sum": "sum", "mean": "mean", "amax": "amax", "max": "amax", "amin
 
 def sparse_sampled_addmm(inp: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
     """beta * inp + alpha * mat1 @ mat2, at the elements that `inp` stores."""
-    if mat1.dim() > 2 or isinstance(alpha, complex) or isinstance(beta, complex):
+    has_blocks = inp.layout in BLOCK_LAYOUTS
+    if (mat1.dim() > 2 and not has_blocks) or isinstance(alpha, complex) or isinstance(beta, complex):
         raise UnsupportedError("a batch of sampled products, or a complex factor")
-    values = sampled_dots(inp, mat1, mat2, True)
-    if alpha != 1:
-        values.mul_(alpha)
-    if beta != 0:
-        values.add_(inp.values(), alpha=beta)
+    if has_blocks:
+        out = with_values(inp, sampled_blocks(inp, mat1, mat2, beta, alpha), copies_pattern=True)
+    else:
+        values = sampled_dots(inp, mat1, mat2, True)
+        if alpha != 1:
+            values.mul_(alpha)
+        if beta != 0:
+            values.add_(inp.values(), alpha=beta)
+        out = _with_values(inp, values)
     logger.debug("GEMS SPARSE_SAMPLED_ADDMM")
-    return _with_values(inp, values)
+    return out
 
 
 def _sparse_mm_reduce_impl(sparse: Tensor, dense: Tensor, reduce: str) -> tuple[Tensor, Tensor]:

@@ -29,6 +29,13 @@ def allows_tf32() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
+def compressed_pattern(sparse: Tensor) -> tuple[Tensor, Tensor]:
+    """Its compressed indices, and its plain ones."""
+    if sparse.layout in (torch.sparse_bsr, torch.sparse_csr):
+        return sparse.crow_indices(), sparse.col_indices()
+    return sparse.ccol_indices(), sparse.row_indices()
+
+
 def describe(arguments: Iterable[Any]) -> Description:
     inputs: list[int] = []
     tensors: list[Tensor] = []
@@ -60,10 +67,8 @@ def _form(item: Any, inputs: list[int], tensors: list[Tensor]) -> tuple[Any, ...
 def _sparse_form(item: Tensor, inputs: list[int], tensors: list[Tensor]) -> tuple[Any, ...]:
     if item.layout not in BLOCK_LAYOUTS + ELEMENT_LAYOUTS:
         return SparseOperand, item.layout, 0, [], False
-    by_row = item.layout in (torch.sparse_bsr, torch.sparse_csr)
-    pattern = (item.crow_indices(), item.col_indices()) if by_row else (item.ccol_indices(), item.row_indices())
     inputs += item.shape
-    parts = [_form(part, inputs, tensors) for part in (*pattern, item.values())]
+    parts = [_form(part, inputs, tensors) for part in (*compressed_pattern(item), item.values())]
     return SparseOperand, item.layout, item.dim(), parts, allows_tf32()
 
 

@@ -28,6 +28,10 @@ class Entry:
     kernel: Callable[..., Any] | None
     on: ctypes.c_int64 = field(default_factory=_always)  # one of the three settings above
     planned: native.Planned | None = None
+    layouts: tuple[torch.layout, ...] = ()  # if given, a call passes beneath unless a tensor has one of these
+
+    def concerns(self, arguments: Sequence[Any]) -> bool:
+        return not self.layouts or any(getattr(item, "layout", None) in self.layouts for item in arguments)
 
 
 class Shortcut(NamedTuple):
@@ -115,7 +119,11 @@ class Entries:
         def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
             is_ours = entry.on.value and not self.executor  # whose entry, above this one, has had its turn
             self.is_native()
-            if is_ours and (result := entry.kernel(keyset, *args, **kwargs)) is not NotImplemented:
+            if (
+                is_ours
+                and entry.concerns(args)
+                and (result := entry.kernel(keyset, *args, **kwargs)) is not NotImplemented
+            ):
                 return result
             if beneath is None:
                 name = entry.overload.name()

@@ -18,6 +18,18 @@ class SlowerError(UnsupportedError):
     """The native kernel is faster on this call. While `insists` is set, a planner does not raise it."""
 
 
+class ToleratedError(UnsupportedError):
+    """It is counted, but `strict` lets it pass: strict programs that make this call predate our entry for it."""
+
+
+@contextlib.contextmanager
+def tolerated() -> Iterator[None]:
+    try:
+        yield
+    except UnsupportedError as reason:
+        raise ToleratedError(*reason.args) from None
+
+
 insists: ContextVar[bool] = ContextVar("insists", default=False)
 
 

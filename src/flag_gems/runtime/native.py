@@ -19,6 +19,8 @@ from .toolchain import has_loaded_a_kernel, loaded
 from .tracing import trace
 
 _ADDRESS = ctypes.c_void_p
+# In the order of c10::Layout.
+LAYOUTS = torch.strided, torch.sparse_coo, torch.sparse_csr, None, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc
 
 
 class Planned(NamedTuple):
@@ -34,7 +36,7 @@ class Executor:
     def __init__(self, library: ctypes.CDLL) -> None:
         self._library = library
         library.find_operator.restype = library.new_entry.restype = _ADDRESS
-        library.new_entry.argtypes = (_ADDRESS, ctypes.c_int, _ADDRESS, _ADDRESS, ctypes.py_object, ctypes.c_int)
+        library.new_entry.argtypes = (_ADDRESS, ctypes.c_int, _ADDRESS, _ADDRESS, ctypes.py_object, *[ctypes.c_int] * 2)
         self._entries: list[Any] = []  # by their number
         self._counters: dict[int, ctypes.c_int64] = {}  # by their address
         self._handle_of = functools.cache(self._find_operator)
@@ -75,7 +77,8 @@ class Executor:
         details = (ctypes.addressof(planned.counts_refusals), planned.logger) if planned else (None, None)
         arguments = self._handle_of(entry.overload), dispatcher.key_number(entry.key), on, *details
         self._entries.append(entry)
-        return self._library.new_entry(*arguments, len(self._entries) - 1)
+        layouts = sum(1 << LAYOUTS.index(layout) for layout in entry.layouts)
+        return self._library.new_entry(*arguments, len(self._entries) - 1, layouts)
 
     def _call_back(self, number: int, keyset: int, arguments: list[Any], inputs: list[int] | None) -> Sequence[Tensor]:
         """With `inputs`, the words of a plan. Otherwise the Python kernel's results, or none to pass the call on."""

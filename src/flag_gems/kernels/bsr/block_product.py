@@ -24,7 +24,7 @@ from ..common.dtypes import from_bits
 from ..common.pdl import wait_for_primary
 from .block_pattern import Pattern, check_pattern, plan_check
 from .block_tiles import Shape, bears_asserts, choose_tile, strips_in_a_group
-from .matrix_tiles import load_tile, run_of, tile_places, tma_load
+from .matrix_tiles import clamp, load_tile, nearest_tf32, run_of, tile_places, tma_load
 
 LONGEST_TMA_SIDE = 2**30  # coordinates have 32 bits
 
@@ -226,7 +226,7 @@ def gems_bsr_product_kernel(
     offsets += pattern_number * (block_rows + 1) + block_row
     start = tl.load(offsets, mask=nnz > 0, other=0).to(nnz.dtype)
     end = tl.load(offsets + 1, mask=nnz > 0, other=0).to(nnz.dtype)
-    start, end = _clamp(start, nnz), _clamp(end, nnz)
+    start, end = clamp(start, nnz), clamp(end, nnz)
     count = end - start
     indices += pattern_number * nnz + start
     if order is not None:
@@ -262,10 +262,10 @@ def gems_bsr_product_kernel(
                 term = (term if BLOCK_K % BLOCK_WIDTH == 0 else step + term) % BLOCK_WIDTH
             terms = place * block_stride + term * term_stride
             left = load_tile(values, row * row_stride, terms, in_block, live, VALUES_DOWN, VALUES_VECTOR)
-            terms = (_clamp(index, block_columns - 1) * BLOCK_WIDTH + term) * dense_stride
+            terms = (clamp(index, block_columns - 1) * BLOCK_WIDTH + term) * dense_stride
             right = load_tile(dense, terms, dense_columns, live, in_width, DENSE_DOWN, DENSE_VECTOR)
         if PRECISION == "tf32" and not THIN:
-            left, right = _nearest_tf32(left, USE_CVT), _nearest_tf32(right, USE_CVT)
+            left, right = nearest_tf32(left, USE_CVT), nearest_tf32(right, USE_CVT)
         if THIN:
             total += left.to(SUM)[None, :, :] * tl.trans(right).to(SUM)[:, None, :]
         elif SWAPPED:
@@ -292,21 +292,6 @@ def gems_bsr_product_kernel(
     wait_for_primary(USE_PDL and order is None)
     rounded = result.to(out.dtype.element_ty)
     tl.store(places, tl.trans(rounded) if OUT_DOWN else rounded, mask=mask)
-
-
-@triton.jit
-def _nearest_tf32(x: tl.tensor, USE_CVT: tl.constexpr) -> tl.tensor:
-    """Tensor cores drop the low 13 bits, which would make every product 0.07% too small."""
-    if USE_CVT:  # pragma: no cover - one instruction from sm_90 on, where the rest takes four
-        rounded = tl.inline_asm_elementwise("cvt.rn.tf32.f32 $0, $1;", "=r,r", [x], tl.int32, is_pure=True, pack=1)
-    else:  # a NaN could carry over
-        rounded = tl.where(x == x, (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000, 0x7FFFE000)
-    return rounded.to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _clamp(number: tl.tensor, most: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(number, 0), most)
 
 
 @triton.jit

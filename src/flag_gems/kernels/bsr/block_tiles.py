@@ -87,6 +87,17 @@ def choose_tile(shape: Shape, card: Hardware) -> Tile:
     return tile._replace(stages=min(tile.stages, fitting))
 
 
+def choose_sampled_tile(shape: Shape, card: Hardware) -> Tile:
+    """For a sampled product, whose `width` is the stored columns of an average block row.
+
+    A row's last strip is half empty on average. Two square tiles share an SM, so theirs holds up less of it.
+    """
+    tile = choose_tile(shape._replace(width=maximum(shape.width, SHORTEST_SIDE)), card)
+    if tile[:2] == FULL_TILES[128][:2]:
+        return _resized(shape, tile.height, tile.height, tile.depth, min(tile.stages, 3))
+    return tile
+
+
 def _thin_tile(shape: Shape) -> Tile:
     """With few columns the time goes to reading the blocks, which takes many programs with many loads in flight."""
     height = int(minimum(ceil_pow2(shape.block[0]), THIN_ROWS))

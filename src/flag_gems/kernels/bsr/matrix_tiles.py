@@ -67,3 +67,18 @@ def tma_load(descriptor: tl.tensor, row: tl.tensor, column: tl.tensor, DOWN: tl.
     """Through TMA. If DOWN, the descriptor is that of the transposed matrix."""
     row, column = tl.cast(row, tl.int32), tl.cast(column, tl.int32)
     return tl.trans(descriptor.load([column, row])) if DOWN else descriptor.load([row, column])
+
+
+@triton.jit
+def nearest_tf32(x: tl.tensor, USE_CVT: tl.constexpr) -> tl.tensor:
+    """Tensor cores drop the low 13 bits, which would make every product 0.07% too small."""
+    if USE_CVT:  # pragma: no cover - one instruction from sm_90 on, where the rest takes four
+        rounded = tl.inline_asm_elementwise("cvt.rn.tf32.f32 $0, $1;", "=r,r", [x], tl.int32, is_pure=True, pack=1)
+    else:  # a NaN could carry over
+        rounded = tl.where(x == x, (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000, 0x7FFFE000)
+    return rounded.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def clamp(number: tl.tensor, most: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(number, 0), most)

@@ -62,13 +62,13 @@ def _block_product(name: str, left: Factor, right: Factor, bias: Any, beta: Numb
     sparse, dense = cast(tuple[SparseOperand, Operand], (left, right) if sparse_first else (right, left))
     offsets, indices, values = sparse.parts
     check_factor_types(name, values, (dense, bias), (offsets, indices))
-    pattern = _pattern_of(name, sparse)
+    pattern = pattern_of(name, sparse)
     # The sparse factor as a dense one would be, but with its batch strides in whole patterns.
     patterns = Operand(sparse.shape, contiguous_strides((*sparse.shape[:-2], 1, 1)), values.pointer)
     first, second = (patterns, dense) if sparse_first else (dense, patterns)
     _check_ranks(name, first, second)
     if name == "linear":
-        second = _transposed(second)
+        second = transposed(second)
     shape = _result_shape(name, first.shape, second.shape)
     check_bias(name, bias, shape)
     alpha_bits, beta_bits = (scalar_bits(scalar, computed_in(dense.dtype)) for scalar in (alpha, beta))
@@ -78,12 +78,12 @@ def _block_product(name: str, left: Factor, right: Factor, bias: Any, beta: Numb
         """As it takes part in sparse @ dense, with a vector made a column."""
         if len(dense.shape) == 1:
             return operand._replace(shape=(*operand.shape, 1), strides=(*operand.strides, 0))
-        return operand if sparse_first else _transposed(operand)
+        return operand if sparse_first else transposed(operand)
 
     if result.numel:
         batch, factor = oriented(result).shape[:-2], oriented(second if sparse_first else first)
         is_flipped = not sparse_first and name != "linear"
-        blocks = _transposed(values) if is_flipped else values
+        blocks = transposed(values) if is_flipped else values
         # A term whose factor is 0 is left out, and its NaNs with it.
         product = Product(
             out=oriented(result),
@@ -125,7 +125,7 @@ def _check_destination(name: str, shape: tuple[int, ...], out: Operand, like: Op
     check_out(name, out, like)
 
 
-def _pattern_of(name: str, sparse: SparseOperand) -> Pattern:
+def pattern_of(name: str, sparse: SparseOperand) -> Pattern:
     """PyTorch builds sparse tensors unchecked, so their parts may not fit together."""
     offsets, indices, values = sparse.parts
     batch = indices.shape[:-1]
@@ -148,6 +148,8 @@ def _check_ranks(name: str, left: Operand, right: Operand) -> None:
     ranks = len(left.shape), len(right.shape)
     if name in RANKS and (ranks != (RANKS[name],) * 2 or left.shape[:-2] != right.shape[:-2]):
         wanted = "matrices" if RANKS[name] == 2 else "3-D tensors with the same batch size"
+    elif name == "addmv" and ranks != (2, 1):
+        wanted = "a matrix and a vector"
     elif not all(ranks):
         wanted = "tensors of at least one dimension"
     elif name == "linear" and ranks[1] > 2:
@@ -170,6 +172,6 @@ def _expanded(operand: Operand, shape: Sequence[int]) -> Operand:
     return operand._replace(shape=tuple(shape), strides=(*[0] * (len(shape) - len(strides)), *strides))
 
 
-def _transposed(operand: Operand) -> Operand:
+def transposed(operand: Operand) -> Operand:
     shape, strides = [(*sizes[:-2], *sizes[-2:][::-1]) for sizes in operand[:2]]
     return operand._replace(shape=shape, strides=strides)

@@ -281,7 +281,7 @@ const c10::KernelFunction* call_back_kernel;
 struct Entry final : c10::OperatorKernel {
     c10::OperatorHandle op;
     DispatchKey key;
-    Word number;
+    Word number, layouts;  // unless `layouts` is 0, a call passes beneath if no tensor has a layout among its bits
     const volatile Word *on, *counts_refusals;
     PyObject* logger;  // null if Python takes all its calls
     c10::KernelFunction self, beneath;
@@ -297,6 +297,8 @@ struct Entry final : c10::OperatorKernel {
         // The stack may hold a caller's values beneath the arguments.
         size_t count = op.schema().arguments().size();
         Word setting = Py_IsInitialized() ? *on : OFF;  // PyTorch cannot take a tensor from a Python that is ending
+        auto concerns = [&](const IValue& item) { return item.isTensor() && layouts >> int(item.toTensor().layout()) & 1; };
+        if (layouts && std::none_of(stack->end() - count, stack->end(), concerns)) setting = OFF;
         if (setting != OFF && stack->size() > count) {
             Stack own = torch::jit::pop(*stack, count);
             (*this)(op, keys, &own);
@@ -431,9 +433,9 @@ void set_driver(const Driver* functions) { driver = functions; }
 
 // One without `on` is a fallthrough. Its calls back carry its number.
 Entry* new_entry(const c10::OperatorHandle* op, int key, const Word* on, const Word* counts_refusals, PyObject* logger,
-                 int number) {
+                 int number, int layouts) {
     auto* entry = new Entry(*op);
-    entry->key = DispatchKey(key), entry->number = number;
+    entry->key = DispatchKey(key), entry->number = number, entry->layouts = layouts;
     entry->on = on, entry->counts_refusals = counts_refusals, entry->logger = logger == Py_None ? nullptr : logger;
     entry->self = on ? c10::KernelFunction::makeFromBoxedFunctor(std::unique_ptr<Entry>(entry)) : c10::KernelFunction::makeFallthrough();
     return entries.emplace_back(entry);

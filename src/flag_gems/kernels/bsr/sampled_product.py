@@ -1,0 +1,206 @@
+"""out = alpha * left @ right + beta * bias, at the blocks of a pattern alone.
+
+A program computes a tile: part of a block row by a strip of that row's stored blocks, as if they lay side by side.
+So small blocks share their reads of `left`. Each sum is one program's, and repeats bit for bit.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ...runtime.device import hardware
+from ...runtime.operand import VECTOR_BYTES, Operand, Pointer
+from ...runtime.plan import Int64
+from ...runtime.sizes import ceil_div, maximum
+from ...runtime.tracing import launch
+from ..common.dtypes import from_bits
+from .block_pattern import Pattern, plan_check
+from .block_tiles import Shape, choose_sampled_tile
+from .matrix_tiles import clamp, load_tile, nearest_tf32, run_of, tile_places
+
+PROBES = tl.constexpr(128)  # offsets that each step of the search for a row reads
+
+
+class SampledProduct(NamedTuple):
+    out: Operand  # (batches, nnz, block height, block width)
+    left: Operand  # (batches, m, k)
+    right: Operand  # (batches, k, n)
+    bias: Pointer | None  # laid out as `out`
+    pattern: Pattern  # for each batch, or one for all
+    alpha: Int64
+    beta: Int64
+    tf32: bool
+
+
+def plan_sampled_product(product: SampledProduct) -> None:
+    out, left, right, bias, pattern = product[:5]
+    batches, terms, dtype = out.shape[0], left.shape[2], out.dtype
+    block_height, block_width = map(int, out.shape[2:])
+    left_run = run_of(left.pointer, (block_height, left.strides[1]), (terms, left.strides[2]), left.strides[:1])
+    right_run = run_of(right.pointer, (terms, right.strides[1]), (block_width, right.strides[2]), right.strides[:1])
+    sides = (block_height, out.strides[2]), (block_width, out.strides[3])
+    out_run, bias_run = (run_of(start, *sides, out.strides[:2]) for start in (out.pointer, bias or out.pointer))
+
+    card = hardware(out.device)
+    tf32 = product.tf32 and card.has_tf32
+    shape = Shape(
+        dtype,
+        block=(block_height, block_width),
+        block_rows=batches * pattern.rows,
+        width=ceil_div(pattern.nnz, pattern.rows) * block_width,
+        nnz=batches * pattern.nnz,
+        on_tensor_cores=tf32 or dtype.itemsize == 2,
+        in_vectors=min(left_run.vector, right_run.vector) * dtype.itemsize == VECTOR_BYTES,
+    )
+    tile = choose_sampled_tile(shape, card)
+    strips = pattern.nnz * block_width // tile.width + (pattern.rows if block_width % tile.width else 0)
+    programs = batches * strips * ceil_div(block_height, tile.height)
+    plan_check(pattern)  # an assert would slow the tensor cores, as `bears_asserts` says
+    launch(
+        gems_bsr_sampled_kernel,
+        programs,
+        max_offset=maximum(out.span, left.span, right.span, pattern.max_offset * block_width, programs),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        out=out.pointer,
+        left=left.pointer,
+        right=right.pointer,
+        bias=bias,
+        alpha=product.alpha,
+        beta=product.beta,
+        offsets=pattern.offsets,
+        indices=pattern.indices,
+        pattern=pattern.shape,
+        strips=strips,
+        terms=terms,
+        out_strides=tuple(out.strides),
+        left_strides=tuple(left.strides),
+        right_strides=tuple(right.strides),
+        BLOCK_HEIGHT=block_height,
+        BLOCK_WIDTH=block_width,
+        BLOCK_M=tile.height,
+        BLOCK_N=tile.width,
+        BLOCK_K=tile.depth,
+        SWAPPED=tile.swapped,
+        PRECISION="tf32" if tf32 else "ieee",
+        USE_CVT=tf32 and card.is_hopper,
+        ALONG=max(1 if left_run.down else left_run.vector, right_run.vector if right_run.down else 1),
+        BIAS_VECTOR=bias_run.vector,
+        **out_run.named("OUT"),
+        **left_run.named("LEFT"),
+        **right_run.named("RIGHT"),
+    )
+
+
+@triton.jit
+def gems_bsr_sampled_kernel(
+    out: tl.tensor,
+    left: tl.tensor,
+    right: tl.tensor,
+    bias: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
+    offsets: tl.tensor,
+    indices: tl.tensor,
+    pattern: tl.tuple,
+    strips: tl.tensor,
+    terms: tl.tensor,
+    out_strides: tl.tuple,
+    left_strides: tl.tuple,
+    right_strides: tl.tuple,
+    BLOCK_HEIGHT: tl.constexpr,
+    BLOCK_WIDTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SWAPPED: tl.constexpr,
+    PRECISION: tl.constexpr,
+    USE_CVT: tl.constexpr,
+    ALONG: tl.constexpr,
+    BIAS_VECTOR: tl.constexpr,
+    OUT_DOWN: tl.constexpr,
+    OUT_VECTOR: tl.constexpr,
+    LEFT_DOWN: tl.constexpr,
+    LEFT_VECTOR: tl.constexpr,
+    RIGHT_DOWN: tl.constexpr,
+    RIGHT_VECTOR: tl.constexpr,
+) -> None:
+    """out[b, j] = alpha * (left[b] @ right[b])[the pattern's j-th block] + beta * bias[b, j].
+
+    out and bias: [batches, nnz, BLOCK_HEIGHT, BLOCK_WIDTH]; left: [batches, m, terms]; right: [batches, terms, n].
+    A batch has `strips` strips of BLOCK_N stored columns, some of them empty. ALONG divides `terms`. The other
+    constants are those of `gems_bsr_product_kernel`. Whatever the pattern holds, no access leaves its operand.
+    """
+    patterns, block_rows, block_columns, nnz = pattern
+    PARTS: tl.constexpr = (BLOCK_HEIGHT + BLOCK_M - 1) // BLOCK_M
+    program = tl.program_id(0).to(nnz.dtype)
+    batch, strip = program // PARTS // strips, program // PARTS % strips
+    offsets += batch % patterns * (block_rows + 1)
+    block_row = _row_of_strip(offsets, block_rows, nnz, strip, BLOCK_WIDTH, BLOCK_N)
+    start = clamp(tl.load(offsets + block_row), nnz).to(nnz.dtype)
+    width = (clamp(tl.load(offsets + block_row + 1), nnz).to(nnz.dtype) - start) * BLOCK_WIDTH
+    first = (strip - _first_strip(start, block_row, BLOCK_WIDTH, BLOCK_N)) * BLOCK_N
+    if (first < 0) | (first >= width):
+        return
+    row = program % PARTS * BLOCK_M + tl.arange(0, BLOCK_M)
+    in_block = tl.full([BLOCK_M], True, tl.int1) if BLOCK_HEIGHT % BLOCK_M == 0 else row < BLOCK_HEIGHT
+    stored = first + tl.arange(0, BLOCK_N)
+    in_row = tl.full([BLOCK_N], True, tl.int1) if BLOCK_WIDTH % BLOCK_N == 0 else stored < width
+    block, column = start + stored // BLOCK_WIDTH, stored % BLOCK_WIDTH
+    index = tl.load(indices + batch % patterns * nnz + block, mask=in_row, other=0)
+    left += batch * left_strides[0]
+    right += batch * right_strides[0]
+    rows = (block_row * BLOCK_HEIGHT + row) * left_strides[1]
+    columns = (clamp(index, block_columns - 1).to(nnz.dtype) * BLOCK_WIDTH + column) * right_strides[2]
+
+    SUM: tl.constexpr = tl.float64 if out.dtype.element_ty == tl.float64 else tl.float32
+    total = tl.zeros([BLOCK_N, BLOCK_M] if SWAPPED else [BLOCK_M, BLOCK_N], SUM)
+    for step in range(0, terms, BLOCK_K):
+        term = step + tl.arange(0, BLOCK_K)
+        live = term < terms // ALONG * ALONG
+        a = load_tile(left, rows, term * left_strides[2], in_block, live, LEFT_DOWN, LEFT_VECTOR)
+        b = load_tile(right, term * right_strides[1], columns, live, in_row, RIGHT_DOWN, RIGHT_VECTOR)
+        if PRECISION == "tf32":
+            a, b = nearest_tf32(a, USE_CVT), nearest_tf32(b, USE_CVT)
+        if SWAPPED:
+            total = tl.dot(tl.trans(b), tl.trans(a), total, input_precision=PRECISION, out_dtype=SUM)
+        else:
+            total = tl.dot(a, b, total, input_precision=PRECISION, out_dtype=SUM)
+
+    result = (tl.trans(total) if SWAPPED else total) * from_bits(alpha, SUM)
+    rows = batch * out_strides[0] + row * out_strides[2]
+    columns = block * out_strides[1] + column * out_strides[3]
+    if bias is not None:
+        result += load_tile(bias, rows, columns, in_block, in_row, OUT_DOWN, BIAS_VECTOR).to(SUM) * from_bits(beta, SUM)
+    places, mask = tile_places(out, rows, columns, in_block, in_row, OUT_DOWN, OUT_VECTOR)
+    rounded = result.to(out.dtype.element_ty)
+    tl.store(places, tl.trans(rounded) if OUT_DOWN else rounded, mask=mask)
+
+
+@triton.jit
+def _first_strip(start: tl.tensor, row: tl.tensor, BLOCK_WIDTH: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
+    """Of the row whose blocks begin at `start`. Where rows may end within a strip, each has one to spare."""
+    return start * BLOCK_WIDTH // BLOCK_N + (row if BLOCK_WIDTH % BLOCK_N else 0)
+
+
+@triton.jit
+def _row_of_strip(
+    offsets: tl.tensor,
+    rows: tl.tensor,
+    nnz: tl.tensor,
+    strip: tl.tensor,
+    BLOCK_WIDTH: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> tl.tensor:
+    """The last row whose first strip is not beyond `strip`. A binary search would wait for many more reads."""
+    found, span = tl.cast(0, rows.dtype), rows
+    while span > 1:
+        stride = tl.cdiv(span, PROBES)
+        ahead = tl.arange(0, PROBES) * stride
+        live = (ahead > 0) & (ahead < span)
+        start = clamp(tl.load(offsets + found + ahead, mask=live, other=0), nnz).to(nnz.dtype)
+        is_passed = live & (_first_strip(start, found + ahead, BLOCK_WIDTH, BLOCK_N) <= strip)
+        found += tl.sum(is_passed.to(rows.dtype)) * stride
+        span = tl.minimum(stride, rows - found)
+    return found

@@ -1,0 +1,7 @@
+"""Layers that `torch.nn` lacks. They need no `use_gems()`."""
+
+from ._block_sparse_linear import BlockSparseLinear
+
+BlockSparseLinear.__module__ = __name__  # a pickled model then names nothing private
+
+__all__ = ["BlockSparseLinear"]
