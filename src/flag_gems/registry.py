@@ -8,6 +8,7 @@ import torch
 from .ops._common import block_repairs, compressed, edges, sampled_blocks
 from .ops._common.factors import new_product
 from .ops.bsr import addmm, addmm_, addmv, baddbmm, baddbmm_, bmm, linear, matmul, mm
+from .ops.coo import coalesce, sparse_add, sparse_mask
 from .ops.csr import _sparse_mm_reduce_impl, _sparse_mm_reduce_impl_backward, sparse_sampled_addmm
 from .ops.embedding import embedding, embedding_backward, embedding_dense_backward
 from .ops.embedding_bag import (
@@ -40,6 +41,7 @@ AUTOGRAD = (f"Autograd{device.upper()}",)
 # PyTorch splits a composite into its parts at the autograd key, so a backend kernel alone would never see it.
 COMPOSITE = (*AUTOGRAD, *BACKEND)
 SPARSE = (f"SparseCsr{device.upper()}",)  # CSR, CSC, BSR and BSC
+COO = (f"Sparse{device.upper()}",)
 
 
 class Row(NamedTuple):
@@ -50,8 +52,12 @@ class Row(NamedTuple):
     layouts: tuple[torch.layout, ...] = ()  # if given, a call passes by unless a tensor has one of these
 
     @property
+    def is_planned(self) -> bool:
+        return self in PLANNED or self in UNPUBLISHED_PLANNED
+
+    @property
     def implementation(self) -> Callable[..., Any]:
-        return self.function if self in PLANNED else refusing_failed_builds(self.function)
+        return self.function if self.is_planned else refusing_failed_builds(self.function)
 
 
 # Their functions only call planners, so executor.cpp can run them without Python. See docs/plans.md.
@@ -134,11 +140,17 @@ PLAIN: tuple[Row, ...] = ()
 REGISTRY = (*PLANNED, *PLAIN)
 
 # Only contexts reach these. They take or return sparse tensors, for which samples and exports have no form.
+UNPUBLISHED_PLANNED = (
+    Row("addmv.out", addmv, SPARSE, layouts=BLOCK_LAYOUTS),
+    Row("_coalesce", coalesce, COO),
+    Row("sparse_mask", sparse_mask, COO, layouts=(torch.strided,)),
+    Row("add.out", sparse_add, COO, layouts=(torch.strided,)),
+)
 UNPUBLISHED = (
+    *UNPUBLISHED_PLANNED,
     Row("sparse_sampled_addmm", sparse_sampled_addmm, SPARSE),
     Row("_sparse_mm_reduce_impl", _sparse_mm_reduce_impl, SPARSE),
     Row("_sparse_mm_reduce_impl_backward", _sparse_mm_reduce_impl_backward, SPARSE),
-    Row("addmv.out", addmv, SPARSE, layouts=BLOCK_LAYOUTS),
 )
 OVERRIDDEN = (*REGISTRY, *UNPUBLISHED)
 
@@ -151,7 +163,10 @@ REPAIRS = {
 
 # Further names for filters and reports, each with the operators whose exclusion turns it off too.
 EXTENSIONS = {
-    **{row.function.__name__: {"mm"} for row in UNPUBLISHED},
+    **{row.function.__name__: {"mm"} for row in UNPUBLISHED if row.dispatch_keys == SPARSE},
+    "coalesce": {"index_add_"},
+    "sparse_add": {"index_add_"},
+    "sparse_mask": {"index"},
     "torch_compile": {"index", "_index_put_impl_", "scatter_add"},
     "torch_geometric": {"index_select", "scatter_add_", "scatter_reduce_"},
 }

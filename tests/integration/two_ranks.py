@@ -21,6 +21,16 @@ class Model(nn.Module):
         return -self.head(self.embedding(tokens)).log_softmax(-1).gather(2, tokens[..., None]).mean()
 
 
+class SparseModel(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bag = nn.EmbeddingBag(12, 8, sparse=True)
+        self.head = flag_gems.modules.BlockSparseLinear.from_dense(nn.Linear(8, 12), 4, sparsity=0.5)
+
+    def forward(self, tokens):
+        return self.head(self.bag(tokens)).square().mean()
+
+
 def train(model, tokens):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5, foreach=False)
     for _ in range(2):
@@ -53,6 +63,14 @@ def main():
         assert {"embedding", "gather"} <= gems.report().keys()
         assert gems.report().keys() & {"embedding_backward", "embedding_dense_backward"}
         print(f"{name} matches on rank {rank}", flush=True)
+
+    model = SparseModel().to(flag_gems.device)
+    expected, gloo = train(copy.deepcopy(model), tokens), distributed.new_group(backend="gloo")  # NCCL sums no COO
+    with flag_gems.use_gems(strict=True) as gems:
+        found = train(nn.parallel.DistributedDataParallel(model, process_group=gloo), own_tokens)
+    torch.testing.assert_close(found, expected)
+    assert {"block_sparse_linear", "sparse_add"} <= gems.report().keys()
+    print(f"sparse DDP matches on rank {rank}", flush=True)
     distributed.destroy_process_group()
 
 

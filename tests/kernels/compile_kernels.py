@@ -79,6 +79,7 @@ def call_operators(dtype):
         multiply_blocks(dtype)
         pool_bags(dtype)
         reduce_edges(dtype)
+        sum_sparse_rows(dtype)
     torch.use_deterministic_algorithms(True)
     ops.scatter_(table, 0, dense_index, src)
     ops.scatter_(table, 0, dense_index, src, "multiply")
@@ -110,6 +111,13 @@ def reduce_edges(dtype):
     sparse = torch.sparse_csr_tensor(index[:10], index, weight[:, 0].contiguous(), (9, 9), check_invariants=False)
     ops.addmm(x.flatten(1), sparse.t(), x.flatten(1), beta=2, alpha=2)
     compressed.reduced_rows(sparse, x.flatten(1), "amax", dtype == torch.float32)
+
+
+def sum_sparse_rows(dtype):
+    index, table = torch.empty(1, 2**15, dtype=torch.int64), torch.empty(2**16, 8, dtype=dtype)
+    sparse = torch.sparse_coo_tensor(index, table[: 2**15].clone(), table.shape, check_invariants=False)
+    ops.sparse_add(table, sparse, alpha=2, out=table)
+    ops.coalesce(sparse)
 
 
 def multiply_blocks(dtype):

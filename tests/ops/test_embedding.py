@@ -62,13 +62,13 @@ def test_padding_rows_are_never_read():
         assert weight_gradient(data((2, 1)), ids, grad, padding_idx=1).tolist() == [[2], [0]]
 
 
-def test_sparse_gradient_is_sparse_and_reported():
+def test_sparse_gradient_is_sparse():
     arguments = data((9, 4)), indices(9, (12,)), data((12, 4))
-    with flag_gems.use_gems() as gems:
+    with flag_gems.use_gems(strict=True) as gems:
         result = weight_gradient(*arguments, sparse=True, padding_idx=2)
     assert result.is_sparse
     gems_assert_equal(result.to_dense(), weight_gradient(*arguments, padding_idx=2))
-    assert gems.report()["embedding_backward"]["reasons"] == {"sparse=True": 1}
+    assert gems.report()["index"] == {"gems": 2, "native": 0, "reasons": {}}  # which drop the padding
 
 
 def test_max_norm():

@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from ..registry import OVERRIDDEN, PLANNED, REPAIRS, SHORTCUTS, Row
+from ..registry import OVERRIDDEN, REPAIRS, SHORTCUTS, Row
 from ..runtime.compat import dispatcher
 from ..runtime.entries import IN_PYTHON, OFF, ON, Entries, Entry
 from ..runtime.fallback import (
@@ -119,6 +119,6 @@ class Overrides:
             return counts.native_counter((name, reason_of(refusal) if refusal else None))
 
         logger = logging.getLogger(row.function.__module__)
-        planned = Planned(function, logger, counter_of, self._is_lenient) if row in PLANNED else None
+        planned = Planned(function, logger, counter_of, self._is_lenient) if row.is_planned else None
         own = [Entry(overload, key, override, self._switches[name], planned, row.layouts) for key in row.dispatch_keys]
         return entries_around_autograd(overload) + own if row.skips_autograd else own

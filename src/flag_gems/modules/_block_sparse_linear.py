@@ -100,7 +100,7 @@ class BlockSparseLinear(nn.Module):
             f"blocks={len(self.values)}, bias={self.bias is not None}"
         )
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Takes on the checkpoint's pattern, or changes nothing if that is broken."""
         stored = {key: state_dict[prefix + key] for key in (*WEIGHT, "size") if prefix + key in state_dict}
         if not stored.keys().isdisjoint(PATTERN):

@@ -50,11 +50,9 @@ def embedding_backward(
     sparse: bool = False,
 ) -> Tensor:
     """`embedding_dense_backward`, or PyTorch's sparse tensor of the same gradient."""
-    if is_tracked(grad_outputs):
+    if sparse or is_tracked(grad_outputs):  # a sparse one only wraps its arguments, or indexes them to drop padding
         raise DecomposeError
     decompose_if_subclass_like(grad_outputs, indices)
-    if sparse:
-        raise UnsupportedError("sparse=True")
     out = embedding_dense_backward(grad_outputs, indices, num_weights, padding_idx, scale_grad_by_freq)
     logger.debug("GEMS EMBEDDING BACKWARD")
     return out

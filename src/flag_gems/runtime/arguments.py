@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .compat.tensors import coo_parts
 from .fallback import insists
 from .operand import Buffer, Operand, Pointer, SparseOperand
 from .scalars import bits_of
@@ -65,11 +66,14 @@ def _form(item: Any, inputs: list[int], tensors: list[Tensor]) -> tuple[Any, ...
 
 
 def _sparse_form(item: Tensor, inputs: list[int], tensors: list[Tensor]) -> tuple[Any, ...]:
-    if item.layout not in BLOCK_LAYOUTS + ELEMENT_LAYOUTS:
+    if item.layout == torch.sparse_coo:
+        parts, flag = coo_parts(item), item.is_coalesced()
+    elif item.layout in BLOCK_LAYOUTS + ELEMENT_LAYOUTS:
+        parts, flag = (*compressed_pattern(item), item.values()), allows_tf32()
+    else:
         return SparseOperand, item.layout, 0, [], False
     inputs += item.shape
-    parts = [_form(part, inputs, tensors) for part in (*compressed_pattern(item), item.values())]
-    return SparseOperand, item.layout, item.dim(), parts, allows_tf32()
+    return SparseOperand, item.layout, item.dim(), [_form(part, inputs, tensors) for part in parts], flag
 
 
 def stand_ins(call: Description, inputs: Sequence[Any]) -> list[Any]:
@@ -86,8 +90,9 @@ def stand_ins(call: Description, inputs: Sequence[Any]) -> list[Any]:
             buffer = Buffer(next(slots), device, address, first_slot, scalar and stand_in(*scalar))
             return Operand(shape, strides, Pointer(buffer, dtype))
         if kind is SparseOperand:
-            layout, rank, parts, _ = details
-            return SparseOperand(layout, next_sizes(rank), tuple([stand_in(*part) for part in parts]))
+            layout, rank, parts, flag = details
+            shape, is_coalesced = next_sizes(rank), flag and layout == torch.sparse_coo
+            return SparseOperand(layout, shape, tuple([stand_in(*part) for part in parts]), is_coalesced)
         if kind is list:
             return [stand_in(*member) for member in details[0]]
         return details[0] if kind is None else Real(next(taken)) if kind is Real else next(taken)

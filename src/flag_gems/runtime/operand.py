@@ -82,11 +82,12 @@ class Operand(NamedTuple):
 
 
 class SparseOperand(NamedTuple):
-    """Only a compressed one has its shape and its parts."""
+    """One of a layout that we don't know has neither shape nor parts."""
 
     layout: torch.layout
     shape: tuple[int, ...] = ()
-    parts: tuple[Operand, ...] = ()  # compressed indices, plain indices, values
+    parts: tuple[Operand, ...] = ()  # compressed indices (except in COO), plain indices, values
+    is_coalesced: bool = False
 
 
 def _fills(axes: Sequence[tuple[int, int]]) -> bool:

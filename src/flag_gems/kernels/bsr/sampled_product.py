@@ -63,6 +63,7 @@ def plan_sampled_product(product: SampledProduct) -> None:
         max_offset=maximum(out.span, left.span, right.span, pattern.max_offset * block_width, programs),
         num_warps=tile.warps,
         num_stages=tile.stages,
+        launch_pdl=False,
         out=out.pointer,
         left=left.pointer,
         right=right.pointer,

@@ -37,8 +37,13 @@ def plan_ranks(mask: Operand, total: Pointer | None = None) -> Ranks:
         mask=entries,
         numel=mask.numel,
     )
-    launch(gems_mask_starts_kernel, 1, max_offset=blocks, num_warps=16, starts=starts, total=total, blocks=blocks)
+    plan_starts(starts, blocks, total)
     return Ranks(blocks, (words, starts))
+
+
+def plan_starts(starts: Pointer, blocks: int, total: Pointer | None) -> None:
+    """Turns each block's count into that of all the blocks before it."""
+    launch(gems_mask_starts_kernel, 1, max_offset=blocks, num_warps=16, starts=starts, total=total, blocks=blocks)
 
 
 @triton.jit

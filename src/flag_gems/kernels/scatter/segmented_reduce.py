@@ -83,10 +83,12 @@ def plan_segmented_reduce(
     include_self: bool = True,
     gather: RowGather | None = None,
     sorted_keys: Pointer | None = None,
+    order: Pointer | None = None,
 ) -> None:
     """With `mean` each sum is divided by the number of its terms. Without `include_self`, the table's value is none.
 
-    If the rows come in order, with these `sorted_keys`, no sort runs, so a fresh table must be zero already.
+    Given the `sorted_keys`, no sort runs, so a fresh table must be zero already.
+    The rows are then in order, or in `order`.
     """
     access, width, where = rows.access, rows.width, rows.access.table.device
     table, values = access.cast(access.table.dtype if reduce else BITS[access.table.dtype.itemsize])
@@ -96,8 +98,8 @@ def plan_segmented_reduce(
     if gather:
         sources = (gather.values.shape[:1], gather.values.strides[:1], in_values)
 
-    keys, order = (sorted_keys, None) if sorted_keys else plan_sort(rows)
-    length, first, strips_bytes = rows.length, True, GATHERED_STRIP_BYTES if sorted_keys else STRIP_BYTES
+    keys, order = (sorted_keys, order) if sorted_keys else plan_sort(rows)
+    length, first, strips_bytes = rows.length, True, STRIP_BYTES if order else GATHERED_STRIP_BYTES
     shares_sectors = access.row_bytes < SECTOR_BYTES or has_ragged_rows(rows)
     while length:
         unroll = SHORT_UNROLL if gather or has_ragged_rows(rows) else UNROLL

@@ -42,7 +42,7 @@ def plan_radix_sort(rows: Rows, into: Operand | None = None, stale: Pointer | No
         found, spare = spare, found
     counts = workspace((blocks + 1) * digits, torch.int32, where)
 
-    if stale is None and length >= LEAST_ROWS_TO_CHECK:
+    if stale is None and (rows.is_often_sorted or length >= LEAST_ROWS_TO_CHECK):
         stale = _plan_keys_in_order(rows, found.keys, spare if passes % 2 else found)
     else:
         plan_keys(rows, found.keys, stale)

@@ -48,6 +48,7 @@ class Rows(NamedTuple):
     no_key: int  # the key of rows that go nowhere, larger than any other
     skipped: int | None  # a key whose rows are to go nowhere; it may lie outside the table
     fresh: bool  # whether the table is new, dense memory that must be zero where no row goes
+    is_often_sorted: bool = False  # whether a sort should look first if it is needed
 
     @classmethod
     def of(cls, access: Access, skipped: int | None = None, fresh: bool = False, widest: int = 0) -> "Rows":

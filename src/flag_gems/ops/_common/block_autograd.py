@@ -160,9 +160,10 @@ def sampled_backward(grad: Tensor, inputs: Sequence[Tensor], wanted: Sequence[bo
 def with_values(sparse: Tensor, values: Tensor, copies_pattern: bool = False) -> Tensor:
     """A block-sparse tensor of the same pattern. `values` may add batch dimensions."""
     batch = values.shape[:-3]
-    pattern = [part.expand(*batch, -1) for part in compressed_pattern(sparse)]
-    pattern = [part.clone() if copies_pattern else part for part in map(Tensor.contiguous, pattern)]
+    offsets, indices = (part.expand(*batch, -1).contiguous() for part in compressed_pattern(sparse))
+    if copies_pattern:
+        offsets, indices = offsets.clone(), indices.clone()
     shape = (*batch, *sparse.shape[-2:])
     return torch.sparse_compressed_tensor(
-        *pattern, values, shape, layout=sparse.layout, device=values.device, check_invariants=False
+        offsets, indices, values, shape, layout=sparse.layout, device=values.device, check_invariants=False
     )

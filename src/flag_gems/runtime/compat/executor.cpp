@@ -7,6 +7,7 @@
 #include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/SparseCsrTensorImpl.h>
+#include <ATen/SparseTensorImpl.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/DeviceGuard.h>
@@ -60,6 +61,7 @@ struct Call {
     c10::SmallVector<Tensor, 16> slots;
     Word registers[MOST_REGISTERS];
     int inputs = 0;
+    bool takes_coo = false;
 
     // False if only Python can take the call: it has unusual arguments, or something may be watching it.
     bool describe(const Stack& stack) {
@@ -99,11 +101,16 @@ struct Call {
     bool describe(const Tensor& tensor) {
         constexpr DispatchKeySet plain({DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::SparseCsr, DispatchKey::ADInplaceOrView,
                                         DispatchKey::AutogradFunctionality, DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA});
-        if (tensor.key_set().raw_repr() & ~plain.raw_repr()) return false;
+        if (tensor.key_set().raw_repr() & ~(takes_coo ? plain | c10::sparse_ks : plain).raw_repr()) return false;
         if (differentiates && ((tensor.requires_grad() && c10::GradMode::is_enabled()) || tensor._fw_grad(0).defined()))
             return false;
         key.append({'t', char(tensor.layout()), char(tensor.dim())});
         if (tensor.layout() == at::kStrided) return describe_strided(tensor);
+        if (tensor.is_sparse()) {
+            auto* coo = static_cast<at::SparseTensorImpl*>(tensor.unsafeGetTensorImpl());
+            key.push_back(coo->coalesced());
+            return add_inputs(tensor.sizes()) && describe_strided(coo->indices()) && describe_strided(coo->values());
+        }
         if (!tensor.key_set().has_all(c10::sparse_csr_ks)) return true;
         auto* sparse = static_cast<at::SparseCsrTensorImpl*>(tensor.unsafeGetTensorImpl());
         key.push_back(char(at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL)));
@@ -373,6 +380,7 @@ struct Entry final : c10::OperatorKernel {
     // Leaves the results, or the arguments to retry with, on the stack.
     Ending run(Stack& stack) {
         Call call;
+        call.takes_coo = c10::toFunctionalityKey(key) == DispatchKey::Sparse;
         if (!call.describe(stack)) return PYTHON;
         Reader reader{nullptr, call};
         auto plan = find(reader);

@@ -36,6 +36,11 @@ def is_subclass_like(tensor: Any) -> bool:
     )
 
 
+def coo_parts(sparse: Tensor) -> tuple[Tensor, ...]:
+    """Its indices and values, also if it is not coalesced."""
+    return sparse._indices(), sparse._values()
+
+
 def has_autograd_key(tensor: Tensor) -> bool:
     return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.AutogradFunctionality)
 
