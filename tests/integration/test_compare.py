@@ -77,6 +77,17 @@ def test_all_products_share_a_row():
     assert {name: cost.calls for name, cost in costs.items()} == {"matrix products": 2}
 
 
+def test_a_loser_that_only_contexts_reach_can_be_excluded():
+    table = data((6, 4)).requires_grad_()
+    functional.embedding(indices(6, (9,)), table, sparse=True).sum().backward()
+    with flag_gems.use_gems() as gems:
+        events = profile.events_of(table.grad.coalesce)
+    ours = profile.costs_in(events, gems.report(), steps=1)["coalesce"]
+    found = Comparison(Report(), Side(1, 1), Side(2, 1), 0.5, 0, {"coalesce": (Cost(calls=1), ours)})
+    assert found.exclude == ["coalesce"]
+    assert not flag_gems.compare(table.grad.coalesce, exclude=found.exclude).report
+
+
 def test_fused_calls_are_no_matrix_products():
     x, index = data((5, 4)), indices(5, (9,))
     events = profile.events_of(lambda: flag_gems.fused.gather_reduce(x, index, index, 5))

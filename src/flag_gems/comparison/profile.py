@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from ..registry import NAMES, REGISTRY, SHORTCUTS, SPARSE
+from ..registry import EXTENSIONS, NAMES, REGISTRY, SHORTCUTS, SPARSE
 from .result import Cost
 
 # The profiler does not tell dense products from sparse ones, and the two sides differentiate by different operators.
 PRODUCTS = "matrix products"
 _PRODUCT_NAMES = {row.function.__name__ for row in REGISTRY if row.dispatch_keys == SPARSE}
-_FUNCTIONS = {f"aten::{name}": name for name in NAMES}
+_FUNCTIONS = {f"aten::{name}": name for name in (*NAMES, *EXTENSIONS)}
 _PRODUCT_SHORTCUTS = {f"flag_gems::{row.planner.function.__name__}" for row in SHORTCUTS if row.key in SPARSE}
 
 

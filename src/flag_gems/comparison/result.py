@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tabulate import tabulate
 
 from ..dispatch.reports import Report
-from ..registry import NAMES
+from ..registry import EXTENSIONS, NAMES
 
 LOSS = 1.1  # an operator has lost if it takes this many times native's time
 JITTER_US = 1  # and, for each call, more than this longer on the device
@@ -57,7 +57,7 @@ class Comparison:
     def exclude(self) -> list[str]:
         """Leaves the losers native. It also has the operators of ours that native builds them from."""
         names = self.excluded.union(*[cost.names for name in self.losers for cost in self.operators[name]])
-        return [name for name in NAMES if name in names]
+        return [name for name in (*NAMES, *EXTENSIONS) if name in names]
 
     def __repr__(self) -> str:
         if self.native is None or self.gems is None or self.speedup is None:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 
 from ..dispatch.contexts import use_gems, wait_for_executor
-from ..dispatch.filters import Filter, read_filter
+from ..dispatch.filters import KNOWN, Filter, read_filter
 from ..dispatch.reports import Report
 from ..registry import NAMES
 from ..runtime import device, torch_device_fn
@@ -30,7 +30,7 @@ def compare(step: Step, *, exclude: Filter = None) -> Comparison:
     """
     if not callable(step):
         raise TypeError(f"compare() takes a function that runs one step, but got {type(step).__name__}")
-    excluded = read_filter(exclude, "exclude").intersection(NAMES)
+    excluded = read_filter(exclude, "exclude") & KNOWN
     if not device.GPU_COUNT:
         return Comparison(_report_of(step, excluded))
     sides = use_gems(exclude=NAMES), use_gems(exclude=excluded)
