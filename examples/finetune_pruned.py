@@ -1,4 +1,4 @@
-"""Prunes a network's weakest blocks, freezes the rest as BSR, and fine-tunes the biases to make up for it.
+"""Prunes a network's weakest blocks, and trains the kept ones to make up for it. The layers need no context.
 
 With no GPU, run it as: TRITON_INTERPRET=1 python examples/finetune_pruned.py
 """
@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import flag_gems
+from flag_gems.modules import BlockSparseLinear
 
 device = flag_gems.device
 width, block, tokens = (4096, 64, 4096) if device == "cuda" else (64, 16, 16)
@@ -17,17 +18,15 @@ model = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, width
 inputs = torch.randn(tokens, width, device=device)
 targets = model(inputs).detach()
 
-for layer in model[::2]:
-    blocks = layer.weight.detach().view(width // block, block, width // block, block)
-    norms = blocks.norm(dim=(1, 3), keepdim=True)
-    pruned = (blocks * (norms > norms.quantile(0.75))).view(width, width)
-    layer.weight = nn.Parameter(pruned.to_sparse_bsr(block), requires_grad=False)
-optimizer = torch.optim.Adam([layer.bias for layer in model[::2]], lr=0.01)
+for place in 0, 2:
+    model[place] = BlockSparseLinear.from_dense(model[place], block, sparsity=0.75)
+optimizer = torch.optim.AdamW(model.parameters(), lr=0.5 / width)
 
-with flag_gems.use_gems() as gems:
+with flag_gems.use_gems() as gems:  # only for the report
     for step in range(5):
         optimizer.zero_grad()
-        loss = nn.functional.mse_loss(model(inputs), targets)
+        with torch.autocast(device, torch.bfloat16):
+            loss = nn.functional.mse_loss(model(inputs).float(), targets)
         loss.backward()
         optimizer.step()
         print(f"step {step}: loss {loss.item():.4f}")

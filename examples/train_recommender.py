@@ -1,4 +1,4 @@
-"""Trains a small click model on random data. The only change to plain PyTorch is the `with` line.
+"""Trains a click model with sparse gradients, on random data. The only change to plain PyTorch is the `with` line.
 
 With no GPU, run it as: TRITON_INTERPRET=1 python examples/train_recommender.py
 """
@@ -13,11 +13,11 @@ items, users, history = (1_000_000, 16_384, 40) if device == "cuda" else (50, 16
 print(f"{users} users with {history} items each, on {device}")
 
 torch.manual_seed(0)
-model = nn.Sequential(nn.EmbeddingBag(items, 32), nn.Linear(32, 1)).to(device)
-optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
+model = nn.Sequential(nn.EmbeddingBag(items, 32, sparse=True), nn.Linear(32, 1)).to(device)
+optimizer = torch.optim.Adagrad(model.parameters(), lr=0.05)  # it updates only the rows that were read
 seen, clicked = torch.randint(items, (users, history), device=device), torch.rand(users, 1, device=device).round()
 
-with flag_gems.use_gems() as gems:
+with flag_gems.use_gems() as gems, torch.sparse.check_sparse_tensor_invariants(False):
     for step in range(5):
         optimizer.zero_grad()
         loss = nn.functional.binary_cross_entropy_with_logits(model(seen), clicked)
