@@ -135,6 +135,9 @@ def multiply_blocks(dtype):
             torch.set_float32_matmul_precision("highest")
         if block[0] == 16:
             ops.mm(torch.empty(1024, sparse.shape[0], dtype=dtype), sparse)
+    if dtype == torch.float32:  # a tile of one element
+        lone = torch.sparse_bsr_tensor(*pattern, torch.empty(41, 1, 2), (40, 80), check_invariants=False)
+        ops.mm(lone, torch.empty(80, 1))
     if dtype == torch.bfloat16:  # enough to turn the dense factor, and too many to scan
         indices, values = torch.empty(2**16, dtype=torch.int64), torch.empty(2**16, 16, 16, dtype=dtype)
         sparse = torch.sparse_bsr_tensor(indices[:513], indices, values, (8192, 8192), check_invariants=False)

@@ -44,7 +44,10 @@ def tile_places(
     else:
         offsets, mask = rows[:, None] + columns[None, :], live_rows[:, None] & live_columns[None, :]
     BYTES: tl.constexpr = VECTOR * base.dtype.element_ty.primitive_bitwidth // 8
-    return tl.max_contiguous(tl.multiple_of(base + offsets, [1, BYTES]), [1, VECTOR]), mask
+    places = base + offsets
+    if places.numel > 1:  # Triton 3.6 makes a lone pointer a scalar, and then fails on its hints
+        places = tl.max_contiguous(tl.multiple_of(places, [1, BYTES]), [1, VECTOR])
+    return places, mask
 
 
 @triton.jit
