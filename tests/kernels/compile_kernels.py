@@ -135,6 +135,8 @@ def multiply_blocks(dtype):
             torch.set_float32_matmul_precision("highest")
         if block[0] == 16:
             ops.mm(torch.empty(1024, sparse.shape[0], dtype=dtype), sparse)
+    tokens = torch.empty(2048, sparse.shape[0], dtype=dtype)  # enough to split the sums
+    sampled_blocks(sparse, tokens.t(), torch.empty(2048, sparse.shape[1], dtype=dtype), 1, 1)
     if dtype == torch.float32:  # a tile of one element
         lone = torch.sparse_bsr_tensor(*pattern, torch.empty(41, 1, 2), (40, 80), check_invariants=False)
         ops.mm(lone, torch.empty(80, 1))

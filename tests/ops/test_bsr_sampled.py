@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import flag_gems
-from flag_gems.kernels.bsr import sampled_product
+from flag_gems.kernels.bsr import block_tiles, sampled_product
 from flag_gems.kernels.bsr.block_tiles import FULL_TILES
 from flag_gems.runtime import tracing
 from flag_gems.runtime.compat import interpreter
@@ -45,6 +45,19 @@ def test_the_tiles_of_large_products(height, width, replan):
     replan.setattr(sampled_product, "hardware", lambda _: card)
     sparse = blocks((2 * height, 768), (height, width), torch.bfloat16, share=0.7)
     assert_sampled(sparse, data((70, 2 * height), sparse.dtype).t(), data((70, 768), sparse.dtype), beta=0)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(("batch", "by_column", "terms"), [((), False, 200), ((), True, 49), ((2,), False, 75)])
+def test_sums_that_are_split(dtype, batch, by_column, terms, launches, replan):
+    card = dataclasses.replace(sampled_product.hardware(torch.empty(0, device=DEVICE).device), sms=99)
+    replan.setattr(sampled_product, "hardware", lambda _: card)
+    replan.setattr(block_tiles, "SHORTEST_SHARE", 16)
+    sparse = blocks((*batch, 48, 48), (16, 8), dtype, share=0.3)
+    factors = data((*batch, terms, 48), dtype).mT, data((*batch, terms, 48), dtype)
+    assert_sampled(sparse.mT if by_column else sparse, *factors, beta=2, alpha=-0.5)
+    assert launches.kernels[-1] == "gems_bsr_join_kernel"
 
 
 @pytest.mark.parametrize("terms", [0, 1, 7, 40])

@@ -175,7 +175,7 @@ def test_a_sum_of_two_dtypes_goes_to_native():
 
 
 def test_calls_that_index_nothing_are_not_counted():
-    table, sparse, empty = data((9, 4)), rows(), rows(0)
+    table, sparse, empty = data((9, 4)), rows(4), rows(0)  # a GPU coalesces a sum that outgrows its shape
     with flag_gems.use_gems(strict=True) as gems:
         doubled, same, masked = sparse + sparse, table + empty, table.sparse_mask(empty)
     assert not gems.report().keys() & CALLS.keys()

@@ -14,6 +14,8 @@ LONG_ROW = 768  # terms in each sum, on average, from which a program's start an
 FEW_COLUMNS = 8  # up to here, a `tl.dot` without tensor cores or vectors is slower than plain sums
 THIN_ROWS, THIN_COLUMNS, THIN_BYTES = 8, 4, 8192
 CACHE_SHARE = 3  # the dense strips in use get a third of the L2 cache, and so may the blocks
+SHORTEST_SHARE = 1024  # terms of a split sum; shorter ones do not repay the second launch
+MOST_RESIDENT = 6  # programs of an SM, beyond which a split only added traffic
 
 
 class Shape(NamedTuple):
@@ -44,6 +46,9 @@ class Tile(NamedTuple):
         """Such a tile waits for its reads, not for its arithmetic."""
         return self.height + self.width <= 128
 
+    def stage_bytes(self, dtype: torch.dtype) -> int:
+        return (self.height + self.width) * self.depth * dtype.itemsize
+
     def programs(self, shape: Shape) -> int:
         return shape.block_rows * ceil_div(shape.block[0], self.height) * ceil_div(shape.width, self.width)
 
@@ -56,14 +61,20 @@ FULL_TILES = {
     64: Tile(height=64, width=256, depth=32, swapped=False, warps=4, stages=3),
     128: Tile(height=128, width=256, depth=64, swapped=False, warps=8, stages=4),
 }
+# A sampled product's sums are long and its programs few, so its steps are deeper.
+SAMPLED_TILES = FULL_TILES | {
+    32: Tile(height=32, width=256, depth=64, swapped=True, warps=4, stages=3),
+    64: Tile(height=64, width=256, depth=64, swapped=False, warps=8, stages=4),
+    128: Tile(height=128, width=128, depth=64, swapped=False, warps=4, stages=4),
+}
 
 
-def choose_tile(shape: Shape, card: Hardware) -> Tile:
+def choose_tile(shape: Shape, card: Hardware, full_tiles: dict[int, Tile] = FULL_TILES) -> Tile:
     itemsize, is_fast = shape.dtype.itemsize, shape.on_tensor_cores and shape.in_vectors
     if not is_fast and shape.width <= FEW_COLUMNS:
         return _thin_tile(shape)
     if is_fast:
-        tile = FULL_TILES[_side(shape.block[0], max(FULL_TILES))]
+        tile = full_tiles[_side(shape.block[0], max(full_tiles))]
         tile = tile._replace(depth=max(tile.depth * 2 // itemsize, SHORTEST_SIDE))
     else:  # its factors pass through registers, which leaves fewer for the sums
         height = _side(shape.block[0], 64)
@@ -81,21 +92,29 @@ def choose_tile(shape: Shape, card: Hardware) -> Tile:
     if is_fast and card.is_hopper and shape.is_plain and itemsize == 2:
         tile = _with_tma(shape, tile, card)
 
-    while (fitting := room // ((tile.height + tile.width) * tile.depth * itemsize)) < min(tile.stages, 3):
+    while (fitting := room // tile.stage_bytes(shape.dtype)) < min(tile.stages, 3):
         is_deep = tile.depth > SHORTEST_SIDE
         tile = tile._replace(depth=tile.depth // 2) if is_deep else tile._replace(width=tile.width // 2)
     return tile._replace(stages=min(tile.stages, fitting))
 
 
-def choose_sampled_tile(shape: Shape, card: Hardware) -> Tile:
+def choose_sampled_tile(shape: Shape, terms: int, block_columns: int, card: Hardware) -> tuple[Tile, int]:
     """For a sampled product, whose `width` is the stored columns of an average block row.
 
-    A row's last strip is half empty on average. Two square tiles share an SM, so theirs holds up less of it.
+    Also the number of programs that share each sum: as many as are resident at once, if their shares are long, and
+    hold no more elements than the dense result would.
     """
-    tile = choose_tile(shape._replace(width=maximum(shape.width, SHORTEST_SIDE)), card)
-    if tile[:2] == FULL_TILES[128][:2]:
-        return _resized(shape, tile.height, tile.height, tile.depth, min(tile.stages, 3))
-    return tile
+    most = maximum(minimum(terms // SHORTEST_SHARE, shape.block_rows * block_columns // shape.nnz), 1)
+    as_if_split = shape._replace(block_rows=most * shape.block_rows, width=maximum(shape.width, SHORTEST_SIDE))
+    tile = choose_tile(as_if_split, card, SAMPLED_TILES)
+    strips = ceil_div(shape.nnz * shape.block[1], tile.width)
+    if shape.block[1] % tile.width:  # a row's last strip is half empty on average
+        strips = maximum(strips + shape.block_rows // 2, minimum(shape.block_rows, shape.nnz))
+    programs = strips * ceil_div(shape.block[0], tile.height)
+    if tile[:2] == SAMPLED_TILES[128][:2] and programs > card.sms:
+        tile = tile._replace(stages=min(tile.stages, 3))  # which lets two programs share an SM
+    resident = min(card.shared_bytes // (tile.stages * tile.stage_bytes(shape.dtype)), MOST_RESIDENT)
+    return tile, maximum(minimum(resident * card.sms // programs, most), 1)
 
 
 def _thin_tile(shape: Shape) -> Tile:

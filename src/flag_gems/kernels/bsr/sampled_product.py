@@ -1,7 +1,8 @@
 """out = alpha * left @ right + beta * bias, at the blocks of a pattern alone.
 
 A program computes a tile: part of a block row by a strip of that row's stored blocks, as if they lay side by side.
-So small blocks share their reads of `left`. Each sum is one program's, and repeats bit for bit.
+So small blocks share their reads of `left`. Where tiles are too few for the card, each sum is split among
+several programs (split-K), and a second launch adds their shares in order. So results repeat bit for bit.
 """
 
 from typing import NamedTuple
@@ -13,13 +14,16 @@ from ...runtime.device import hardware
 from ...runtime.operand import VECTOR_BYTES, Operand, Pointer
 from ...runtime.plan import Int64
 from ...runtime.sizes import ceil_div, maximum
-from ...runtime.tracing import launch
-from ..common.dtypes import from_bits
+from ...runtime.tracing import launch, workspace
+from ..common.access import unravel
+from ..common.dtypes import computed_in, from_bits
+from ..common.pdl import chained, follow_primary
 from .block_pattern import Pattern, plan_check
 from .block_tiles import Shape, choose_sampled_tile
 from .matrix_tiles import clamp, load_tile, nearest_tf32, run_of, tile_places
 
 PROBES = tl.constexpr(128)  # offsets that each step of the search for a row reads
+JOIN_BLOCK = tl.constexpr(512)
 
 
 class SampledProduct(NamedTuple):
@@ -39,8 +43,6 @@ def plan_sampled_product(product: SampledProduct) -> None:
     block_height, block_width = map(int, out.shape[2:])
     left_run = run_of(left.pointer, (block_height, left.strides[1]), (terms, left.strides[2]), left.strides[:1])
     right_run = run_of(right.pointer, (terms, right.strides[1]), (block_width, right.strides[2]), right.strides[:1])
-    sides = (block_height, out.strides[2]), (block_width, out.strides[3])
-    out_run, bias_run = (run_of(start, *sides, out.strides[:2]) for start in (out.pointer, bias or out.pointer))
 
     card = hardware(out.device)
     tf32 = product.tf32 and card.has_tf32
@@ -53,18 +55,22 @@ def plan_sampled_product(product: SampledProduct) -> None:
         on_tensor_cores=tf32 or dtype.itemsize == 2,
         in_vectors=min(left_run.vector, right_run.vector) * dtype.itemsize == VECTOR_BYTES,
     )
-    tile = choose_sampled_tile(shape, card)
+    tile, splits = choose_sampled_tile(shape, terms, pattern.columns, card)
+    is_split = bool(splits > 1)
+    shares = workspace(splits * out.numel, computed_in(dtype), out.device) if is_split else out.pointer
+    sides = (block_height, out.strides[2]), (block_width, out.strides[3])
+    out_run, bias_run = (run_of(start, *sides, out.strides[:2]) for start in (shares, bias or shares))
     strips = pattern.nnz * block_width // tile.width + (pattern.rows if block_width % tile.width else 0)
-    programs = batches * strips * ceil_div(block_height, tile.height)
+    programs = splits * batches * strips * ceil_div(block_height, tile.height)
     plan_check(pattern)  # an assert would slow the tensor cores, as `bears_asserts` says
     launch(
         gems_bsr_sampled_kernel,
         programs,
-        max_offset=maximum(out.span, left.span, right.span, pattern.max_offset * block_width, programs),
+        max_offset=maximum(splits * out.span, left.span, right.span, pattern.max_offset * block_width, programs),
         num_warps=tile.warps,
         num_stages=tile.stages,
         launch_pdl=False,
-        out=out.pointer,
+        out=shares,
         left=left.pointer,
         right=right.pointer,
         bias=bias,
@@ -75,6 +81,7 @@ def plan_sampled_product(product: SampledProduct) -> None:
         pattern=pattern.shape,
         strips=strips,
         terms=terms,
+        split=(batches, ceil_div(terms, splits * tile.depth), out.numel),
         out_strides=tuple(out.strides),
         left_strides=tuple(left.strides),
         right_strides=tuple(right.strides),
@@ -92,6 +99,17 @@ def plan_sampled_product(product: SampledProduct) -> None:
         **left_run.named("LEFT"),
         **right_run.named("RIGHT"),
     )
+    if is_split:
+        launch(
+            gems_bsr_join_kernel,
+            ceil_div(out.numel, JOIN_BLOCK.value),
+            max_offset=splits * out.numel + JOIN_BLOCK.value,
+            out=out.pointer,
+            shares=shares,
+            splits=splits,
+            length=out.numel,
+            **chained(out.device),
+        )
 
 
 @triton.jit
@@ -107,6 +125,7 @@ def gems_bsr_sampled_kernel(
     pattern: tl.tuple,
     strips: tl.tensor,
     terms: tl.tensor,
+    split: tl.tuple,
     out_strides: tl.tuple,
     left_strides: tl.tuple,
     right_strides: tl.tuple,
@@ -130,13 +149,15 @@ def gems_bsr_sampled_kernel(
     """out[b, j] = alpha * (left[b] @ right[b])[the pattern's j-th block] + beta * bias[b, j].
 
     out and bias: [batches, nnz, BLOCK_HEIGHT, BLOCK_WIDTH]; left: [batches, m, terms]; right: [batches, terms, n].
-    A batch has `strips` strips of BLOCK_N stored columns, some of them empty. ALONG divides `terms`. The other
+    A batch has `strips` strips of BLOCK_N stored columns, some of them empty. A program sums a share of `steps`
+    steps, and each further share goes `length` elements further into out. ALONG divides `terms`. The other
     constants are those of `gems_bsr_product_kernel`. Whatever the pattern holds, no access leaves its operand.
     """
     patterns, block_rows, block_columns, nnz = pattern
     PARTS: tl.constexpr = (BLOCK_HEIGHT + BLOCK_M - 1) // BLOCK_M
     program = tl.program_id(0).to(nnz.dtype)
-    batch, strip = program // PARTS // strips, program // PARTS % strips
+    batches, steps, length = split
+    strip, batch, share = unravel(program // PARTS, (strips, batches, batches))
     offsets += batch % patterns * (block_rows + 1)
     block_row = _row_of_strip(offsets, block_rows, nnz, strip, BLOCK_WIDTH, BLOCK_N)
     start = clamp(tl.load(offsets + block_row), nnz).to(nnz.dtype)
@@ -155,9 +176,9 @@ def gems_bsr_sampled_kernel(
     rows = (block_row * BLOCK_HEIGHT + row) * left_strides[1]
     columns = (clamp(index, block_columns - 1).to(nnz.dtype) * BLOCK_WIDTH + column) * right_strides[2]
 
-    SUM: tl.constexpr = tl.float64 if out.dtype.element_ty == tl.float64 else tl.float32
+    SUM: tl.constexpr = tl.float64 if left.dtype.element_ty == tl.float64 else tl.float32
     total = tl.zeros([BLOCK_N, BLOCK_M] if SWAPPED else [BLOCK_M, BLOCK_N], SUM)
-    for step in range(0, terms, BLOCK_K):
+    for step in range(share * steps * BLOCK_K, tl.minimum((share + 1) * steps * BLOCK_K, terms), BLOCK_K):
         term = step + tl.arange(0, BLOCK_K)
         live = term < terms // ALONG * ALONG
         a = load_tile(left, rows, term * left_strides[2], in_block, live, LEFT_DOWN, LEFT_VECTOR)
@@ -173,10 +194,24 @@ def gems_bsr_sampled_kernel(
     rows = batch * out_strides[0] + row * out_strides[2]
     columns = block * out_strides[1] + column * out_strides[3]
     if bias is not None:
-        result += load_tile(bias, rows, columns, in_block, in_row, OUT_DOWN, BIAS_VECTOR).to(SUM) * from_bits(beta, SUM)
-    places, mask = tile_places(out, rows, columns, in_block, in_row, OUT_DOWN, OUT_VECTOR)
+        added = load_tile(bias, rows, columns, in_block, in_row, OUT_DOWN, BIAS_VECTOR).to(SUM) * from_bits(beta, SUM)
+        result = tl.where(share == 0, result + added, result)
+    places, mask = tile_places(out + share * length, rows, columns, in_block, in_row, OUT_DOWN, OUT_VECTOR)
     rounded = result.to(out.dtype.element_ty)
     tl.store(places, tl.trans(rounded) if OUT_DOWN else rounded, mask=mask)
+
+
+@triton.jit
+def gems_bsr_join_kernel(
+    out: tl.tensor, shares: tl.tensor, splits: tl.tensor, length: tl.tensor, USE_PDL: tl.constexpr
+) -> None:
+    """out[i] = the sum of shares[:, i], in order. out: [length]; shares: [splits, length]."""
+    place = tl.program_id(0).to(length.dtype) * JOIN_BLOCK + tl.arange(0, JOIN_BLOCK)
+    follow_primary(USE_PDL)
+    total = tl.zeros([JOIN_BLOCK], shares.dtype.element_ty)
+    for share in tl.range(splits, loop_unroll_factor=4):
+        total += tl.load(shares + share * length + place, mask=place < length)
+    tl.store(out + place, total.to(out.dtype.element_ty), mask=place < length)
 
 
 @triton.jit
