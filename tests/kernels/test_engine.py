@@ -197,6 +197,19 @@ def test_every_sort_is_stable(name, rows, count):
     gems_assert_equal(torch.stack(found).long(), torch.stack(expected))
 
 
+@pytest.mark.parametrize("rows", [200, 600, 2**19])  # one pass, two and three
+@pytest.mark.parametrize("blocks", [2, 3, *[17, 65] * ON_GPU])
+@pytest.mark.usefixtures("with_smem")
+@pytest.mark.sanitize
+def test_few_blocks_are_sorted_in_fewer_launches(rows, blocks, launches, replan):
+    replan.setattr(radix_sort, "FEW_BLOCKS", most := 2 if blocks < 4 else radix_sort.FEW_BLOCKS)
+    index = LAWS["skewed"](rows, (blocks - 1) * 4096 + 1)
+    found = sorted_by("radix", rows, index, torch.arange(len(index), device=DEVICE))
+    gems_assert_equal(torch.stack(found).long(), torch.stack(index.sort(stable=True)))
+    counts, scans, moves = (launches.kernels.count(f"gems_radix_{step}_kernel") for step in ("count", "scan", "move"))
+    assert (counts, scans) == ((1, 0) if blocks <= most else (moves, moves))
+
+
 @pytest.mark.parametrize("rows", [200, 600])  # one pass, and two
 @pytest.mark.parametrize("descent", [None, 1, 1024, 2099])
 @pytest.mark.usefixtures("with_smem")

@@ -1,6 +1,7 @@
 """A stable radix sort of just the bits that the keys have, with 32-bit row numbers. It needs shared memory.
 
-Each pass counts every block's digits, sums the counts over the blocks, and moves the rows.
+Each pass counts every block's digits, sums the counts over the blocks, and moves the rows. With few blocks, the
+launches would take longer than their work, so the move does its own sums, and counts for the next pass.
 """
 
 from typing import Any
@@ -23,6 +24,8 @@ from .rows import Rows, Sorted, keys_of, launch_on_rows, plan_keys
 MOST_BITS = 9
 ITEMS = 8
 LEAST_ROWS_TO_CHECK = 1 << 20  # from which the check for sorted keys adds little to a sort
+FEW_BLOCKS = 64
+BLOCKS_A_STEP = tl.constexpr(16)  # whose counts a move loads at once
 SCAN_BLOCKS, SCAN_DIGITS = 256, 8
 SMEM_BYTES = 36 * 1024  # the most that a pass asks for
 
@@ -40,7 +43,8 @@ def plan_radix_sort(rows: Rows, into: Operand | None = None, stale: Pointer | No
     spare = Sorted(*[workspace(length, torch.int32, where) for _ in range(2)])
     if into and passes % 2:  # each pass exchanges them
         found, spare = spare, found
-    counts = workspace((blocks + 1) * digits, torch.int32, where)
+    is_fused = bool(blocks <= FEW_BLOCKS)
+    counts = workspace((passes * blocks if is_fused else blocks + 1) * digits, torch.int32, where)
 
     if stale is None and (rows.is_often_sorted or length >= LEAST_ROWS_TO_CHECK):
         stale = _plan_keys_in_order(rows, found.keys, spare if passes % 2 else found)
@@ -50,20 +54,11 @@ def plan_radix_sort(rows: Rows, into: Operand | None = None, stale: Pointer | No
         in_common: dict[str, Any] = {"counts": counts, "keys": found.keys, "shift": Int64(shift), "length": length}
         in_common |= {"stale": stale, "max_offset": length, "num_warps": warps, "BITS": bits, "ITEMS": items}
         in_common |= chained(where)
-        launch(gems_radix_count_kernel, blocks, extra_smem=4 * digits, **in_common)
-        launch(
-            gems_radix_scan_kernel,
-            digits // SCAN_DIGITS,
-            max_offset=length,
-            num_warps=8,
-            counts=counts,
-            blocks=blocks,
-            digits=digits,
-            stale=stale,
-            BLOCKS=SCAN_BLOCKS,
-            DIGITS=SCAN_DIGITS,
-            **chained(where),
-        )
+        later = passes - 1 - shift // bits
+        if not (is_fused and shift):
+            launch(gems_radix_count_kernel, blocks, extra_smem=4 * digits, later=is_fused * later, **in_common)
+        if not is_fused:
+            _plan_scan(counts, blocks, digits, stale, length)
         launch(
             gems_radix_move_kernel,
             blocks,
@@ -72,10 +67,29 @@ def plan_radix_sort(rows: Rows, into: Operand | None = None, stale: Pointer | No
             out_order=spare.order,
             order=found.order,
             smem_bytes=smem_bytes,
+            later=later if is_fused else None,
             **in_common,
         )
         found, spare = spare, found
+        if is_fused:
+            counts += blocks * digits
     return found
+
+
+def _plan_scan(counts: Pointer, blocks: int, digits: int, stale: Pointer | None, length: int) -> None:
+    launch(
+        gems_radix_scan_kernel,
+        digits // SCAN_DIGITS,
+        max_offset=length,
+        num_warps=8,
+        counts=counts,
+        blocks=blocks,
+        digits=digits,
+        stale=stale,
+        BLOCKS=SCAN_BLOCKS,
+        DIGITS=SCAN_DIGITS,
+        **chained(counts.buffer.device),
+    )
 
 
 def _plan_keys_in_order(rows: Rows, keys: Pointer, result: Sorted) -> Pointer:
@@ -140,6 +154,7 @@ def gems_radix_count_kernel(
     keys: tl.tensor,
     shift: tl.tensor,
     length: tl.tensor,
+    later: tl.tensor,
     stale: tl.tensor,
     BITS: tl.constexpr,
     ITEMS: tl.constexpr,
@@ -148,6 +163,7 @@ def gems_radix_count_kernel(
     """counts[block, d] = how many of the block's keys have (key >> shift) % 2**BITS == d.
 
     keys: [length], in blocks of ITEMS * 2**BITS. The last is padded with keys whose bits are all ones, which sort last.
+    The counts of `later` passes lie behind, and are zeroed.
     """
     DIGITS: tl.constexpr = 1 << BITS
     thread = tl.arange(0, DIGITS)
@@ -163,6 +179,8 @@ def gems_radix_count_kernel(
     tl.debug_barrier()
     found = smem.load_int(shared, thread)
     tl.store(counts + tl.program_id(0) * DIGITS + thread, found)
+    for ahead in range(1, later + 1):
+        tl.store(counts + (ahead * tl.num_programs(0) + tl.program_id(0)) * DIGITS + thread, 0)
     # This is also the reduction that `smem` asks for.
     tl.device_assert(tl.sum(found) == DIGITS * ITEMS, "shared memory lost a count")
 
@@ -203,6 +221,7 @@ def gems_radix_move_kernel(
     shift: tl.tensor,
     length: tl.tensor,
     smem_bytes: tl.tensor,
+    later: tl.tensor,
     stale: tl.tensor,
     BITS: tl.constexpr,
     ITEMS: tl.constexpr,
@@ -210,8 +229,8 @@ def gems_radix_move_kernel(
 ) -> None:
     """(out_keys, out_order) = (keys, order), sorted stably by the digit at `shift`. All four are [length].
 
-    `counts` is scanned. At shift 0, order[i] is taken to be i. A block is sorted in shared memory first, so that it
-    goes out in runs of neighbours.
+    At shift 0, order[i] is taken to be i. A block is sorted in shared memory first, so that it goes out in runs of
+    neighbours. `counts` is scanned, unless the number of `later` passes is given: then the next one's are made here.
     """
     DIGITS: tl.constexpr = 1 << BITS
     BLOCK: tl.constexpr = DIGITS * ITEMS
@@ -224,11 +243,14 @@ def gems_radix_move_kernel(
     follow_primary(USE_PDL)
     if stale is not None and tl.load(stale) == 0:
         return
-    total = tl.load(counts + tl.num_programs(0) * DIGITS + thread)
-    in_earlier_blocks = tl.load(counts + tl.program_id(0) * DIGITS + thread)
     held, places = (), ()  # type: tl.tuple, tl.tuple
     for item in tl.static_range(ITEMS):
         held += (tl.load(keys + first + 32 * item, mask=first + 32 * item < length, other=-1),)
+    if later is None:
+        total = tl.load(counts + tl.num_programs(0) * DIGITS + thread)
+        in_earlier_blocks = tl.load(counts + tl.program_id(0) * DIGITS + thread)
+    else:
+        total, in_earlier_blocks = _sum_counts(counts + thread, DIGITS)
     for warp in tl.static_range(DIGITS // 32):
         smem.store_int(shared, DIGITS + warp * DIGITS + thread, tl.zeros_like(thread))
     tl.debug_barrier()
@@ -264,3 +286,18 @@ def gems_radix_move_kernel(
         place = slot + smem.load_int(shared, (key >> shift) & (DIGITS - 1))
         tl.store(out_keys + place, key, mask=key >= 0)
         tl.store(out_order + place, smem.load_int(shared, DIGITS + BLOCK + slot), mask=key >= 0)
+        if later is not None:
+            counter = (tl.num_programs(0) + place // BLOCK) * DIGITS + ((key >> shift >> BITS) & (DIGITS - 1))
+            tl.atomic_add(counts + counter, 1, mask=(key >= 0) & (later > 0), sem="relaxed")
+
+
+@triton.jit
+def _sum_counts(counts: tl.tensor, DIGITS: tl.constexpr) -> tl.tuple:
+    """Over all blocks, and over those before this program's. `counts` points at each digit of the first."""
+    total, earlier = tl.zeros(counts.shape, tl.int32), tl.zeros(counts.shape, tl.int32)
+    for first in range(0, tl.num_programs(0), BLOCKS_A_STEP):
+        for ahead in tl.static_range(BLOCKS_A_STEP):
+            block = first + ahead
+            found = tl.load(counts + block * DIGITS, mask=block < tl.num_programs(0), other=0)
+            total, earlier = total + found, earlier + tl.where(block < tl.program_id(0), found, 0)
+    return total, earlier
