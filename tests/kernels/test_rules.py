@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from flag_gems.kernels.bsr import block_tiles
 from flag_gems.kernels.common import tiling
 from flag_gems.kernels.common.access import Access, Axis, Index
 from flag_gems.kernels.gather import read
@@ -201,13 +202,45 @@ def test_writes_take_no_strip_far_beyond_the_cache():
 
 
 def test_short_runs_are_merged_only_in_the_narrowest_rows():
-    def nearness(repeats, columns):
-        access = slices(10**5, 10**5 * repeats, columns)
+    def nearness(repeats, columns, make=slices):
+        access = make(10**5, 10**5 * repeats, columns)
         return write.nearness(access, "add", tiling.tile(access))
 
     long, narrowest = write.LONG_RUN, write.NARROWEST
     sides = (long - 1, narrowest + 1), (long, narrowest + 1), (long - 1, narrowest)
     assert [nearness(*side) for side in sides] == [tiling.THREADS, 1, 1]
+    assert nearness(*sides[0], by_element) == 1
+
+
+def patch_of_write(bound, picks, lines, index_strides):
+    """The picks and lines that threads take together, where the values are fast along the lines."""
+    by_line, by_pick = index_strides
+    axes = Axis(lines, bound, 1, (by_line,)), Axis(picks, 0, lines, (by_pick,))
+    radices = tiling.tile(slices(bound, picks, lines=lines)._replace(axes=axes), steps=1).tiles[0]
+    return radices[0][0], radices[1][0]
+
+
+def test_a_warp_follows_an_index_that_is_fast_along_the_picks():
+    layouts = (9999, 1), (1, 99), (0, 1)
+    assert [patch_of_write(99, 9999, 99, strides) for strides in layouts] == [(32, 8), (8, 32), (8, 32)]
+
+
+def test_revisited_lines_are_written_as_few_at_a_time_as_stay_cached():
+    bound = H100.cache_bytes // (8 * 4) + 8
+    picks = tiling.REVISITS * bound // 8
+    sides = (bound, picks), (bound, picks - 1), (bound - 8, picks)
+    assert [patch_of_write(*sizes, 8, (0, 1))[1] for sizes in sides] == [2, 8, 8]
+
+
+def test_sampled_sums_are_split_while_they_are_long_and_the_card_has_room():
+    def splits(nnz, terms, columns=64):
+        shape = block_tiles.Shape(f16, (128, 128), 16, nnz * 8, nnz, on_tensor_cores=True, in_vectors=True)
+        return block_tiles.choose_sampled_tile(shape, terms, columns, H100)[1]
+
+    long = 2 * block_tiles.SHORTEST_SHARE
+    assert [splits(nnz, 9 * long) for nnz in (44, 45, 66, 67)] == [3, 2, 2, 1]
+    assert [splits(32, long - k) for k in (1, 0)] == [1, 2]
+    assert [splits(32, 9 * long, columns) for columns in (3, 4)] == [1, 2]
 
 
 def test_only_wide_rows_without_vectors_are_ragged():

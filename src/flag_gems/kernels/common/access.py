@@ -109,6 +109,11 @@ class Access(NamedTuple):
         return self.table.dtype.itemsize * (axes[0].size if axes and axes[0].table == 1 else 1)
 
     @property
+    def line_bytes(self) -> int:
+        """How much of the table the indices can reach from one position."""
+        return self.table.dtype.itemsize * math.prod([index.bound for index in self.indices])
+
+    @property
     def max_offset(self) -> int:
         """No offset into any operand, and no count of positions, is larger."""
         dense = sum([(axis.size - 1) * maximum(axis.values, *axis.indices) for axis in self.axes])

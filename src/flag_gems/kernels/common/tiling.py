@@ -25,6 +25,7 @@ SECTOR_BYTES = 32
 SHORTEST_RUN = 8  # of a read's result, whose rows need not start at a sector
 LONG_LINE = 16  # tiles
 MOST_LINES = 8
+REVISITS = 2  # picks for each sector of a line, from which keeping it cached repays reading the values in pieces
 CACHE_SHARE = 3  # with lines that filled half of the L2 cache, scattered indices took 30% longer
 # Up to this rank, axes that vanish are replaced by padding, so that a length of 1 needs no kernel of its own.
 STEADY_RANK = 4
@@ -110,7 +111,10 @@ def _choose_patch(access: Access, axes: list[Axis], reads: bool, strip: int, lin
         # Writes must fill whole sectors; reads share theirs through the L1 cache.
         written, read = (in_values, in_table) if reads else (in_table, in_values)
         run = max(SECTOR_BYTES // access.table.dtype.itemsize, SHORTEST_RUN if reads else 1)
-        return extent(written, run), extent(read, THREADS // run)
+        across = THREADS // run
+        if not reads and not axes[written].table:
+            run, across = _patch_of_picks(access, axes[written], axes[read], run)
+        return extent(written, run), extent(read, across)
     first, picks = axes[0], [k for k, axis in enumerate(axes) if not axis.table]
     if picks and first.has_own_indices and 0 < 2 * strip <= first.size:
         return (0, strip), (picks[0], axes[picks[0]].size)
@@ -120,6 +124,18 @@ def _choose_patch(access: Access, axes: list[Axis], reads: bool, strip: int, lin
             line = along + 1, ceil_div(axes[along + 1].size, ceil_div(axes[along + 1].size, lines))
             return *[(0, columns)] * along, (along, block // floor_pow2(columns)), line
     return None
+
+
+def _patch_of_picks(access: Access, picks: Axis, lines: Axis, run: int) -> tuple[int, int]:
+    """How many of each, for a write whose index moves along the table's fast axis."""
+    card = hardware(access.table.device)
+    if maximum(0, *picks.indices) < maximum(0, *lines.indices):  # the index is fast along the picks too
+        run = card.warp_size
+    across, line_bytes = THREADS // run, access.line_bytes
+    is_revisited = picks.size * SECTOR_BYTES >= REVISITS * line_bytes
+    if is_revisited and minimum(across, lines.size) * line_bytes > card.cache_bytes:
+        across = floor_pow2(maximum(card.cache_bytes // CACHE_SHARE // line_bytes, 1))
+    return run, across
 
 
 def _choose_steps(sizes: list[int], steps: int) -> tuple[int, int]:

@@ -19,7 +19,7 @@ L1_BYTES = 256 << 10
 def tile_read(access: Access) -> Tiling:
     """Strips keep the table in a cache, and several lines at once keep their shared indices there."""
     cached, itemsize = hardware(access.table.device).cache_bytes // CACHE_SHARE, access.table.dtype.itemsize
-    line_bytes = itemsize * math.prod([index.bound for index in access.indices])
+    line_bytes = access.line_bytes
     # Ragged strips share sectors of the result, which is worth it only if they bring the table nearer.
     is_ragged = math.prod([axis.size for axis in access.axes if axis.table]) * itemsize % SECTOR_BYTES
     strips_help = not is_ragged or 2 * STRIP * line_bytes <= L1_BYTES or access.destinations * itemsize > cached

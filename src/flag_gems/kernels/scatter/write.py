@@ -22,7 +22,7 @@ from ..common.tiling import CACHE_SHARE, MOST_LINES, STEPS, THREADS, Tiling, til
 
 STRIP_BYTES = 2048  # at least, or else the atomics of a hot row would queue at too few cache lines
 NARROW = 32  # lanes for each pick, up to which one hot index holds up the whole call
-NARROWEST = 2  # elements for each pick, up to which even a short run holds up its warp
+NARROWEST = 2  # elements for each index, up to which even a short run holds up its warp
 LONG_RUN = 64
 FEW_PICKS = 4096  # up to here, no queue at one address lasts long
 
@@ -46,7 +46,7 @@ def plan_write(
         access = access._replace(vectorizes=False)  # scalar atomics are faster where a warp's are adjacent
     # Atomics on one cache line wait for each other if indices cluster, so work on as much of the table as stays cached.
     card = hardware(access.table.device)
-    cached = card.cache_bytes // CACHE_SHARE // (dtype.itemsize * math.prod([index.bound for index in access.indices]))
+    cached = card.cache_bytes // CACHE_SHARE // access.line_bytes
     strip, lines = choose_strip(cached, dtype), minimum(floor_pow2(cached), MOST_LINES)
     # For AMD cards, Triton 3.6 compiles an atomic_cas only if each thread has one element.
     is_lone = method == "swap" and not card.has_ptx
@@ -110,7 +110,7 @@ def nearness(access: Access, method: str, tiling: Tiling) -> int:
     if method == "swap":
         return less(1, access.picks)
     has_short_runs = less(access.positions, LONG_RUN * access.destinations) * (tiling.steps > 1)
-    has_short_runs *= less(NARROWEST, _between_picks(access))
+    has_short_runs *= less(NARROWEST, minimum(_between_picks(access), access.width))
     return less(FEW_PICKS, access.picks) * (1 + has_short_runs * (THREADS - 1))
 
 
