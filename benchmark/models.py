@@ -21,6 +21,7 @@ class Task:
     loss: Callable[..., torch.Tensor]  # of a batch, by default a fixed one
     new_batch: Callable[[int], tuple] | None = None  # with this many indices
     forms: dict[str, Callable[[], torch.Tensor]] = field(default_factory=dict)  # other ways to write `loss`
+    optimizer: torch.optim.Optimizer | None = None  # of the parameters with sparse gradients
 
     def step(self, *batch, rate=0.01):
         """One step of plain SGD. The gradients stay for inspection."""
@@ -28,6 +29,10 @@ class Task:
         loss = self.loss(*batch)
         loss.backward()
         trained = [parameter for parameter in self.model.parameters() if parameter.grad is not None]
+        if self.optimizer:
+            self.optimizer.param_groups[0]["lr"] = rate
+            self.optimizer.step()
+            trained = [parameter for parameter in trained if not parameter.grad.is_sparse]
         with torch.no_grad():
             torch._foreach_add_(trained, [parameter.grad for parameter in trained], alpha=-rate)
         return loss.detach()
@@ -113,9 +118,9 @@ def sampled_network(kind, seeds, edges, width, classes=8):
 class Recommender(nn.Module):
     """In the manner of DLRM: pooled embeddings and dense features meet in pairwise dot products."""
 
-    def __init__(self, tables, rows, width, dense_features):
+    def __init__(self, tables, rows, width, dense_features, sparse=False):
         super().__init__()
-        self.bags = nn.ModuleList(nn.EmbeddingBag(rows, width, mode="sum") for _ in range(tables))
+        self.bags = nn.ModuleList(nn.EmbeddingBag(rows, width, mode="sum", sparse=sparse) for _ in range(tables))
         self.bottom = nn.Sequential(nn.Linear(dense_features, 2 * width), nn.ReLU(), nn.Linear(2 * width, width))
         self.register_buffer("pairs", torch.tril_indices(tables + 1, tables + 1, -1))
         self.top = nn.Sequential(nn.Linear(width + self.pairs.shape[1], 4 * width), nn.ReLU(), nn.Linear(4 * width, 1))
@@ -127,9 +132,11 @@ class Recommender(nn.Module):
         return self.top(torch.cat([dense, products], 1)).squeeze(1)
 
 
-def recommender(tables, rows, width, batch, bag_length):
-    model, dense = Recommender(tables, rows, width, 13).to(flag_gems.device), randn(batch, 13, dtype=torch.float32)
-    clicks = randint(2, batch).float()
+def recommender(tables, rows, width, batch, bag_length, optimizer=None):
+    """Given the name of an optimizer, the tables have sparse gradients, and it steps them."""
+    with torch.device(flag_gems.device):
+        model = Recommender(tables, rows, width, 13, sparse=bool(optimizer))
+    dense, clicks = randn(batch, 13, dtype=torch.float32), randint(2, batch).float()
 
     def new_batch(count):
         offsets = torch.arange(batch, device=flag_gems.device) * count // batch
@@ -139,7 +146,9 @@ def recommender(tables, rows, width, batch, bag_length):
         return functional.binary_cross_entropy_with_logits(model(dense, *bags or fixed), clicks)
 
     fixed = new_batch(batch * bag_length)
-    return Task(model, loss, new_batch)
+    return Task(
+        model, loss, new_batch, optimizer=optimizer and getattr(torch.optim, optimizer)(model.bags.parameters())
+    )
 
 
 def pruned_mlp(widths, block, batch, as_bsr):

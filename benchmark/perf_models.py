@@ -24,7 +24,7 @@ class ModelCase(Case):
 
     def check(self, dtype):
         def joined(tensors):
-            return torch.cat([tensor.flatten() for tensor in tensors])
+            return torch.cat([tensor.to_dense().flatten() for tensor in tensors])
 
         torch.manual_seed(0)
         expected = joined(self.function())
@@ -112,6 +112,17 @@ def test_recommender_with_new_lengths(bench):
 
     specs = {torch.float32: [(26, 200_000, 128, 2048, 20)]}
     bench.run("DLRM", case, specs, small=[(2, 9, 4, 3, 2)], mode="operator", title="DLRM, new lengths")
+
+
+@pytest.mark.parametrize("optimizer", ["SGD", "Adagrad", "SparseAdam"])
+def test_recommender_with_sparse_gradients(bench, optimizer):
+    def case(dtype, tables, rows, width, batch, bag_length):
+        note = f"{tables} tables of {rows}x{width}, {batch} bags of about {bag_length}"
+        task = models.recommender(tables, rows, width, batch, bag_length, optimizer)
+        return with_new_lengths(task, batch * bag_length, note)
+
+    specs = {torch.float32: [(4, 1_000_000, 128, 16_384, 20), (8, 100_000, 16, 2048, 20)]}
+    bench.run("DLRM", case, specs, small=[(2, 9, 4, 3, 2)], mode="operator", title=f"DLRM with {optimizer}")
 
 
 def decoding(task, vocabulary, batch, length, note):
