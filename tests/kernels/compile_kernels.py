@@ -114,8 +114,8 @@ def reduce_edges(dtype):
 
 
 def sum_sparse_rows(dtype):
-    index, table = torch.empty(1, 2**15, dtype=torch.int64), torch.empty(2**16, 8, dtype=dtype)
-    sparse = torch.sparse_coo_tensor(index, table[: 2**15].clone(), table.shape, check_invariants=False)
+    index, table = torch.empty(1, 2**18, dtype=torch.int64), torch.empty(2**18, 8, dtype=dtype)
+    sparse = torch.sparse_coo_tensor(index, table.clone(), table.shape, check_invariants=False)
     ops.sparse_add(table, sparse, alpha=2, out=table)
     ops.coalesce(sparse)
 

@@ -198,7 +198,7 @@ def test_every_sort_is_stable(name, rows, count):
 
 
 @pytest.mark.parametrize("rows", [200, 600, 2**19])  # one pass, two and three
-@pytest.mark.parametrize("blocks", [2, 3, *[17, 65] * ON_GPU])
+@pytest.mark.parametrize("blocks", [2, 3, *[17, 33] * ON_GPU])
 @pytest.mark.usefixtures("with_smem")
 @pytest.mark.sanitize
 def test_few_blocks_are_sorted_in_fewer_launches(rows, blocks, launches, replan):

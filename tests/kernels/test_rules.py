@@ -240,7 +240,7 @@ def test_sampled_sums_are_split_while_they_are_long_and_the_card_has_room():
     long = 2 * block_tiles.SHORTEST_SHARE
     assert [splits(nnz, 9 * long) for nnz in (44, 45, 66, 67)] == [3, 2, 2, 1]
     assert [splits(32, long - k) for k in (1, 0)] == [1, 2]
-    assert [splits(32, 9 * long, columns) for columns in (3, 4)] == [1, 2]
+    assert [splits(32, 9 * long, columns) for columns in (2, 3)] == [1, 2]
 
 
 def test_only_wide_rows_without_vectors_are_ragged():

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import flag_gems
-from flag_gems.kernels.sort import choice
+from flag_gems.kernels.sort import choice, radix_sort
 from flag_gems.runtime import native, tracing
 
 from ..accuracy_utils import ALL_FLOAT_DTYPES, DEVICE, data, determinism, gems_assert_equal, indices
@@ -73,13 +73,15 @@ def test_any_length(name, length, size, width, is_coalesced):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("name", ["coalesce", "sparse_add"])
 @pytest.mark.parametrize("is_sorted", [False, True])
+@pytest.mark.parametrize("few_blocks", [0, 1])
 @pytest.mark.usefixtures("with_smem")
-def test_many_rows(name, is_sorted, launches, replan):
+def test_many_rows(name, is_sorted, few_blocks, launches, replan):
+    replan.setattr(radix_sort, "FEW_BLOCKS", few_blocks)
     replan.setattr(choice, "most_rows_by_rank", lambda _: 100)
     index = indices(1500, (2100,))
     sparse = coo(index.sort().values if is_sorted else index, data((2100, 2)), 1500)
     assert_like_native(name, CALLS[name], data((1500, 2)), sparse)
-    assert ("gems_ordered_keys_kernel" in launches.kernels) == (name == "sparse_add")
+    assert ("gems_ordered_keys_kernel" in launches.kernels) == (name == "sparse_add" and not few_blocks)
 
 
 @pytest.mark.parametrize("name", CALLS)

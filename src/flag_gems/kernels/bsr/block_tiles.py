@@ -102,9 +102,9 @@ def choose_sampled_tile(shape: Shape, terms: int, block_columns: int, card: Hard
     """For a sampled product, whose `width` is the stored columns of an average block row.
 
     Also the number of programs that share each sum: as many as are resident at once, if their shares are long, and
-    hold no more elements than the dense result would.
+    hold about as many elements as the dense result would, or fewer.
     """
-    most = maximum(minimum(terms // SHORTEST_SHARE, shape.block_rows * block_columns // shape.nnz), 1)
+    most = maximum(minimum(terms // SHORTEST_SHARE, ceil_div(shape.block_rows * block_columns, shape.nnz)), 1)
     as_if_split = shape._replace(block_rows=most * shape.block_rows, width=maximum(shape.width, SHORTEST_SIDE))
     tile = choose_tile(as_if_split, card, SAMPLED_TILES)
     strips = ceil_div(shape.nnz * shape.block[1], tile.width)

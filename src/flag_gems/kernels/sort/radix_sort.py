@@ -24,7 +24,7 @@ from .rows import Rows, Sorted, keys_of, launch_on_rows, plan_keys
 MOST_BITS = 9
 ITEMS = 8
 LEAST_ROWS_TO_CHECK = 1 << 20  # from which the check for sorted keys adds little to a sort
-FEW_BLOCKS = 64
+FEW_BLOCKS = 32  # beyond, the atomics that count skewed keys take longer than the launches that they save
 BLOCKS_A_STEP = tl.constexpr(16)  # whose counts a move loads at once
 SCAN_BLOCKS, SCAN_DIGITS = 256, 8
 SMEM_BYTES = 36 * 1024  # the most that a pass asks for
@@ -46,7 +46,7 @@ def plan_radix_sort(rows: Rows, into: Operand | None = None, stale: Pointer | No
     is_fused = bool(blocks <= FEW_BLOCKS)
     counts = workspace((passes * blocks if is_fused else blocks + 1) * digits, torch.int32, where)
 
-    if stale is None and (rows.is_often_sorted or length >= LEAST_ROWS_TO_CHECK):
+    if stale is None and ((rows.is_often_sorted and not is_fused) or length >= LEAST_ROWS_TO_CHECK):
         stale = _plan_keys_in_order(rows, found.keys, spare if passes % 2 else found)
     else:
         plan_keys(rows, found.keys, stale)
