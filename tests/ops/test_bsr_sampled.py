@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import flag_gems
-from flag_gems.kernels.bsr import block_tiles, sampled_product
+from flag_gems.kernels.bsr import sampled_product, sampled_tiles
 from flag_gems.kernels.bsr.block_tiles import FULL_TILES
 from flag_gems.runtime import tracing
 from flag_gems.runtime.compat import interpreter
@@ -53,11 +53,22 @@ def test_the_tiles_of_large_products(height, width, replan):
 def test_sums_that_are_split(dtype, batch, by_column, terms, launches, replan):
     card = dataclasses.replace(sampled_product.hardware(torch.empty(0, device=DEVICE).device), sms=99)
     replan.setattr(sampled_product, "hardware", lambda _: card)
-    replan.setattr(block_tiles, "SHORTEST_SHARE", 16)
+    replan.setattr(sampled_tiles, "SHORTEST_SHARE", 16)
     sparse = blocks((*batch, 48, 48), (16, 8), dtype, share=0.3)
     factors = data((*batch, terms, 48), dtype).mT, data((*batch, terms, 48), dtype)
     assert_sampled(sparse.mT if by_column else sparse, *factors, beta=2, alpha=-0.5)
     assert launches.kernels[-1] == "gems_bsr_join_kernel"
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("block", [(16, 16), (32, 16), (24, 32)], ids=str)
+@pytest.mark.parametrize("by_column", [False, True])
+@pytest.mark.parametrize("whole", [1, 4])
+def test_a_last_wave_that_is_split(block, by_column, whole, replan):
+    tile = FULL_TILES[16]._replace(width=16, warps=4)
+    replan.setattr(sampled_product, "choose_sampled_tile", lambda *_: (tile, sampled_tiles.Split(3, whole)))
+    sparse = blocks((96, 96), block, torch.float16)
+    assert_sampled(sparse.t() if by_column else sparse, data((96, 70), sparse.dtype), data((70, 96), sparse.dtype), 2)
 
 
 @pytest.mark.parametrize("terms", [0, 1, 7, 40])

@@ -14,8 +14,6 @@ LONG_ROW = 768  # terms in each sum, on average, from which a program's start an
 FEW_COLUMNS = 8  # up to here, a `tl.dot` without tensor cores or vectors is slower than plain sums
 THIN_ROWS, THIN_COLUMNS, THIN_BYTES = 8, 4, 8192
 CACHE_SHARE = 3  # the dense strips in use get a third of the L2 cache, and so may the blocks
-SHORTEST_SHARE = 1024  # terms of a split sum; shorter ones do not repay the second launch
-MOST_RESIDENT = 6  # programs of an SM, beyond which a split only added traffic
 
 
 class Shape(NamedTuple):
@@ -28,7 +26,7 @@ class Shape(NamedTuple):
     nnz: int  # blocks, over all batches
     on_tensor_cores: bool
     in_vectors: bool  # whether both factors can be read 16 bytes at a time
-    is_plain: bool = False  # whether descriptors can hold both factors
+    is_plain: bool = False  # whether each factor is one matrix; for the plain product, one that descriptors can hold
     dense_down: bool = False  # whether the terms of a sum are neighbours in the dense factor, as in a layer's input
 
 
@@ -61,12 +59,6 @@ FULL_TILES = {
     64: Tile(height=64, width=256, depth=32, swapped=False, warps=4, stages=3),
     128: Tile(height=128, width=256, depth=64, swapped=False, warps=8, stages=4),
 }
-# A sampled product's sums are long and its programs few, so its steps are deeper.
-SAMPLED_TILES = FULL_TILES | {
-    32: Tile(height=32, width=256, depth=64, swapped=True, warps=4, stages=3),
-    64: Tile(height=64, width=256, depth=64, swapped=False, warps=8, stages=4),
-    128: Tile(height=128, width=128, depth=64, swapped=False, warps=4, stages=4),
-}
 
 
 def choose_tile(shape: Shape, card: Hardware, full_tiles: dict[int, Tile] = FULL_TILES) -> Tile:
@@ -96,25 +88,6 @@ def choose_tile(shape: Shape, card: Hardware, full_tiles: dict[int, Tile] = FULL
         is_deep = tile.depth > SHORTEST_SIDE
         tile = tile._replace(depth=tile.depth // 2) if is_deep else tile._replace(width=tile.width // 2)
     return tile._replace(stages=min(tile.stages, fitting))
-
-
-def choose_sampled_tile(shape: Shape, terms: int, block_columns: int, card: Hardware) -> tuple[Tile, int]:
-    """For a sampled product, whose `width` is the stored columns of an average block row.
-
-    Also the number of programs that share each sum: as many as are resident at once, if their shares are long, and
-    hold about as many elements as the dense result would, or fewer.
-    """
-    most = maximum(minimum(terms // SHORTEST_SHARE, ceil_div(shape.block_rows * block_columns, shape.nnz)), 1)
-    as_if_split = shape._replace(block_rows=most * shape.block_rows, width=maximum(shape.width, SHORTEST_SIDE))
-    tile = choose_tile(as_if_split, card, SAMPLED_TILES)
-    strips = ceil_div(shape.nnz * shape.block[1], tile.width)
-    if shape.block[1] % tile.width:  # a row's last strip is half empty on average
-        strips = maximum(strips + shape.block_rows // 2, minimum(shape.block_rows, shape.nnz))
-    programs = strips * ceil_div(shape.block[0], tile.height)
-    if tile[:2] == SAMPLED_TILES[128][:2] and programs > card.sms:
-        tile = tile._replace(stages=min(tile.stages, 3))  # which lets two programs share an SM
-    resident = min(card.shared_bytes // (tile.stages * tile.stage_bytes(shape.dtype)), MOST_RESIDENT)
-    return tile, maximum(minimum(resident * card.sms // programs, most), 1)
 
 
 def _thin_tile(shape: Shape) -> Tile:

@@ -66,6 +66,22 @@ def load_tile(
 
 
 @triton.jit
+def store_tile(
+    base: tl.tensor,
+    tile: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    live_rows: tl.tensor,
+    live_columns: tl.tensor,
+    DOWN: tl.constexpr,
+    VECTOR: tl.constexpr,
+) -> None:
+    places, mask = tile_places(base, rows, columns, live_rows, live_columns, DOWN, VECTOR)
+    rounded = tile.to(base.dtype.element_ty)
+    tl.store(places, tl.trans(rounded) if DOWN else rounded, mask=mask)
+
+
+@triton.jit
 def tma_load(descriptor: tl.tensor, row: tl.tensor, column: tl.tensor, DOWN: tl.constexpr) -> tl.tensor:
     """Through TMA. If DOWN, the descriptor is that of the transposed matrix."""
     row, column = tl.cast(row, tl.int32), tl.cast(column, tl.int32)

@@ -19,8 +19,9 @@ from ..common.access import unravel
 from ..common.dtypes import computed_in, from_bits
 from ..common.pdl import chained, follow_primary
 from .block_pattern import Pattern, plan_check
-from .block_tiles import Shape, choose_sampled_tile
-from .matrix_tiles import clamp, load_tile, nearest_tf32, run_of, tile_places
+from .block_tiles import Shape
+from .matrix_tiles import clamp, load_tile, nearest_tf32, run_of, store_tile
+from .sampled_tiles import choose_sampled_tile
 
 PROBES = tl.constexpr(128)  # offsets that each step of the search for a row reads
 JOIN_BLOCK = tl.constexpr(512)
@@ -54,23 +55,27 @@ def plan_sampled_product(product: SampledProduct) -> None:
         nnz=batches * pattern.nnz,
         on_tensor_cores=tf32 or dtype.itemsize == 2,
         in_vectors=min(left_run.vector, right_run.vector) * dtype.itemsize == VECTOR_BYTES,
+        is_plain=bool(batches == 1),
     )
-    tile, splits = choose_sampled_tile(shape, terms, pattern.columns, card)
-    is_split = bool(splits > 1)
-    shares = workspace(splits * out.numel, computed_in(dtype), out.device) if is_split else out.pointer
+    tile, split = choose_sampled_tile(shape, terms, pattern.columns, card)
+    whole_strips, in_whole = split.whole * block_width // tile.width, split.whole * block_height * block_width
+    length = out.numel - in_whole  # of a share
+    shares = workspace(split.shares * length, computed_in(dtype), out.device) if split.shares > 1 else None
     sides = (block_height, out.strides[2]), (block_width, out.strides[3])
-    out_run, bias_run = (run_of(start, *sides, out.strides[:2]) for start in (shares, bias or shares))
+    starts = out.pointer, bias or out.pointer, shares or out.pointer
+    out_run, bias_run, shares_run = (run_of(start, *sides, out.strides[:2]) for start in starts)
     strips = pattern.nnz * block_width // tile.width + (pattern.rows if block_width % tile.width else 0)
-    programs = splits * batches * strips * ceil_div(block_height, tile.height)
+    programs = (whole_strips + split.shares * (batches * strips - whole_strips)) * ceil_div(block_height, tile.height)
     plan_check(pattern)  # an assert would slow the tensor cores, as `bears_asserts` says
     launch(
         gems_bsr_sampled_kernel,
         programs,
-        max_offset=maximum(splits * out.span, left.span, right.span, pattern.max_offset * block_width, programs),
+        max_offset=maximum(split.shares * out.span, left.span, right.span, pattern.max_offset * block_width, programs),
         num_warps=tile.warps,
         num_stages=tile.stages,
         launch_pdl=False,
-        out=shares,
+        out=out.pointer,
+        shares=shares,
         left=left.pointer,
         right=right.pointer,
         bias=bias,
@@ -81,7 +86,7 @@ def plan_sampled_product(product: SampledProduct) -> None:
         pattern=pattern.shape,
         strips=strips,
         terms=terms,
-        split=(batches, ceil_div(terms, splits * tile.depth), out.numel),
+        split=(whole_strips, batches, ceil_div(terms, split.shares * tile.depth), length, in_whole),
         out_strides=tuple(out.strides),
         left_strides=tuple(left.strides),
         right_strides=tuple(right.strides),
@@ -95,19 +100,20 @@ def plan_sampled_product(product: SampledProduct) -> None:
         USE_CVT=tf32 and card.is_hopper,
         ALONG=max(1 if left_run.down else left_run.vector, right_run.vector if right_run.down else 1),
         BIAS_VECTOR=bias_run.vector,
+        SHARES_VECTOR=shares_run.vector,
         **out_run.named("OUT"),
         **left_run.named("LEFT"),
         **right_run.named("RIGHT"),
     )
-    if is_split:
+    if shares:
         launch(
             gems_bsr_join_kernel,
-            ceil_div(out.numel, JOIN_BLOCK.value),
-            max_offset=splits * out.numel + JOIN_BLOCK.value,
-            out=out.pointer,
+            ceil_div(length, JOIN_BLOCK.value),
+            max_offset=split.shares * length + JOIN_BLOCK.value,
+            out=out.pointer + in_whole,
             shares=shares,
-            splits=splits,
-            length=out.numel,
+            splits=split.shares,
+            length=length,
             **chained(out.device),
         )
 
@@ -115,6 +121,7 @@ def plan_sampled_product(product: SampledProduct) -> None:
 @triton.jit
 def gems_bsr_sampled_kernel(
     out: tl.tensor,
+    shares: tl.tensor,
     left: tl.tensor,
     right: tl.tensor,
     bias: tl.tensor,
@@ -139,6 +146,7 @@ def gems_bsr_sampled_kernel(
     USE_CVT: tl.constexpr,
     ALONG: tl.constexpr,
     BIAS_VECTOR: tl.constexpr,
+    SHARES_VECTOR: tl.constexpr,
     OUT_DOWN: tl.constexpr,
     OUT_VECTOR: tl.constexpr,
     LEFT_DOWN: tl.constexpr,
@@ -149,15 +157,21 @@ def gems_bsr_sampled_kernel(
     """out[b, j] = alpha * (left[b] @ right[b])[the pattern's j-th block] + beta * bias[b, j].
 
     out and bias: [batches, nnz, BLOCK_HEIGHT, BLOCK_WIDTH]; left: [batches, m, terms]; right: [batches, terms, n].
-    A batch has `strips` strips of BLOCK_N stored columns, some of them empty. A program sums a share of `steps`
-    steps, and each further share goes `length` elements further into out. ALONG divides `terms`. The other
-    constants are those of `gems_bsr_product_kernel`. Whatever the pattern holds, no access leaves its operand.
+    A batch has `strips` strips of BLOCK_N stored columns, some of them empty. After the first `whole` strips, a program
+    takes `steps` steps of its sums. Given `shares`, it writes there: each has the `length` elements of out that follow
+    the first `in_whole`. ALONG divides `terms`. The other constants are those of `gems_bsr_product_kernel`.
+    Whatever the pattern holds, no access leaves its operand.
     """
     patterns, block_rows, block_columns, nnz = pattern
     PARTS: tl.constexpr = (BLOCK_HEIGHT + BLOCK_M - 1) // BLOCK_M
     program = tl.program_id(0).to(nnz.dtype)
-    batches, steps, length = split
-    strip, batch, share = unravel(program // PARTS, (strips, batches, batches))
+    whole, batches, steps, length, in_whole = split
+    is_whole = program // PARTS < whole
+    strip, batch, share = unravel(tl.maximum(program // PARTS - whole, 0), (strips - whole, batches, batches))
+    strip, steps = (
+        tl.where(is_whole, program // PARTS, whole + strip),
+        tl.where(is_whole, tl.cdiv(terms, BLOCK_K), steps),
+    )
     offsets += batch % patterns * (block_rows + 1)
     block_row = _row_of_strip(offsets, block_rows, nnz, strip, BLOCK_WIDTH, BLOCK_N)
     start = clamp(tl.load(offsets + block_row), nnz).to(nnz.dtype)
@@ -196,9 +210,12 @@ def gems_bsr_sampled_kernel(
     if bias is not None:
         added = load_tile(bias, rows, columns, in_block, in_row, OUT_DOWN, BIAS_VECTOR).to(SUM) * from_bits(beta, SUM)
         result = tl.where(share == 0, result + added, result)
-    places, mask = tile_places(out + share * length, rows, columns, in_block, in_row, OUT_DOWN, OUT_VECTOR)
-    rounded = result.to(out.dtype.element_ty)
-    tl.store(places, tl.trans(rounded) if OUT_DOWN else rounded, mask=mask)
+    if shares is not None:  # noqa: SIM102 (the first condition is the compiler's)
+        if not is_whole:
+            shares += share * length - in_whole
+            store_tile(shares, result, rows, columns, in_block, in_row, OUT_DOWN, SHARES_VECTOR)
+            return
+    store_tile(out, result, rows, columns, in_block, in_row, OUT_DOWN, OUT_VECTOR)
 
 
 @triton.jit
