@@ -232,16 +232,16 @@ def test_revisited_lines_are_written_as_few_at_a_time_as_stay_cached():
     assert [patch_of_write(*sizes, 8, (0, 1))[1] for sizes in sides] == [2, 8, 8]
 
 
-def sampled_split(nnz, terms, columns=64, is_plain=True):
-    shape = block_tiles.Shape(f16, (128, 128), 16, nnz * 8, nnz, True, True, is_plain)
-    return sampled_tiles.choose_sampled_tile(shape, terms, columns, H100)[1]
+def sampled_split(nnz, terms, columns=64, batches=1):
+    shape = block_tiles.Shape(f16, (128, 128), 16, nnz * 8, nnz, on_tensor_cores=True, in_vectors=True)
+    return sampled_tiles.choose_sampled_tile(shape, terms, columns, batches, H100)[1]
 
 
 def test_only_a_short_last_wave_of_one_matrix_is_split():
     wave, terms = 2 * H100.sms, 4 * sampled_tiles.SHORTEST_SHARE
     assert [sampled_split(2 * wave + last, terms) for last in (1, 66)] == [(4, 2 * wave), (2, 2 * wave)]
     assert [sampled_split(2 * wave + last, terms).shares for last in (0, 67)] == [1, 1]
-    assert sampled_split(2 * wave + 1, terms, is_plain=False).shares == 1
+    assert sampled_split(2 * wave + 1, terms, batches=2).shares == 1
 
 
 def test_sampled_sums_are_split_while_they_are_long_and_the_card_has_room():

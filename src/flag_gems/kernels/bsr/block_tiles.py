@@ -26,7 +26,7 @@ class Shape(NamedTuple):
     nnz: int  # blocks, over all batches
     on_tensor_cores: bool
     in_vectors: bool  # whether both factors can be read 16 bytes at a time
-    is_plain: bool = False  # whether each factor is one matrix; for the plain product, one that descriptors can hold
+    is_plain: bool = False  # whether descriptors can hold both factors
     dense_down: bool = False  # whether the terms of a sum are neighbours in the dense factor, as in a layer's input
 
 

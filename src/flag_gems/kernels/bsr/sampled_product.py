@@ -55,9 +55,8 @@ def plan_sampled_product(product: SampledProduct) -> None:
         nnz=batches * pattern.nnz,
         on_tensor_cores=tf32 or dtype.itemsize == 2,
         in_vectors=min(left_run.vector, right_run.vector) * dtype.itemsize == VECTOR_BYTES,
-        is_plain=bool(batches == 1),
     )
-    tile, split = choose_sampled_tile(shape, terms, pattern.columns, card)
+    tile, split = choose_sampled_tile(shape, terms, pattern.columns, batches, card)
     whole_strips, in_whole = split.whole * block_width // tile.width, split.whole * block_height * block_width
     length = out.numel - in_whole  # of a share
     shares = workspace(split.shares * length, computed_in(dtype), out.device) if split.shares > 1 else None
@@ -168,10 +167,8 @@ def gems_bsr_sampled_kernel(
     whole, batches, steps, length, in_whole = split
     is_whole = program // PARTS < whole
     strip, batch, share = unravel(tl.maximum(program // PARTS - whole, 0), (strips - whole, batches, batches))
-    strip, steps = (
-        tl.where(is_whole, program // PARTS, whole + strip),
-        tl.where(is_whole, tl.cdiv(terms, BLOCK_K), steps),
-    )
+    strip = tl.where(is_whole, program // PARTS, whole + strip)
+    steps = tl.where(is_whole, tl.cdiv(terms, BLOCK_K), steps)
     offsets += batch % patterns * (block_rows + 1)
     block_row = _row_of_strip(offsets, block_rows, nnz, strip, BLOCK_WIDTH, BLOCK_N)
     start = clamp(tl.load(offsets + block_row), nnz).to(nnz.dtype)

@@ -22,7 +22,9 @@ class Split(NamedTuple):
     whole: int = 0  # how many of the first blocks are not split
 
 
-def choose_sampled_tile(shape: Shape, terms: int, block_columns: int, card: Hardware) -> tuple[Tile, Split]:
+def choose_sampled_tile(
+    shape: Shape, terms: int, block_columns: int, batches: int, card: Hardware
+) -> tuple[Tile, Split]:
     """The `width` of `shape` is the stored columns of an average block row.
 
     Sums are split to fill the card, or a last wave that would leave most SMs idle. Their shares hold about as many
@@ -41,7 +43,7 @@ def choose_sampled_tile(shape: Shape, terms: int, block_columns: int, card: Hard
     if tile[:2] == TILES[128][:2] and programs > card.sms:
         tile = tile._replace(stages=min(tile.stages, 3))  # which lets two programs share an SM
     wave = card.sms * min(card.shared_bytes // (tile.stages * tile.stage_bytes(shape.dtype)), MOST_RESIDENT)
-    if is_ragged or not shape.is_plain or programs <= wave:
+    if is_ragged or batches > 1 or programs <= wave:
         return tile, Split(maximum(minimum(wave // programs, most_shares(shape.nnz)), 1))
 
     a_block = programs // shape.nnz
