@@ -24,7 +24,7 @@ class Task:
     optimizer: torch.optim.Optimizer | None = None  # of the parameters with sparse gradients
 
     def step(self, *batch, rate=0.01):
-        """One step of plain SGD. The gradients stay for inspection."""
+        """One step of `optimizer`, and of plain SGD for the other parameters. The gradients stay for inspection."""
         self.model.zero_grad()
         loss = self.loss(*batch)
         loss.backward()

@@ -104,25 +104,23 @@ def test_recommender(bench):
     bench.run("DLRM", case, specs, small=[(2, 9, 4, 3, 2)], mode="operator", title="DLRM training")
 
 
-def test_recommender_with_new_lengths(bench):
-    def case(dtype, tables, rows, width, batch, bag_length):
-        note = f"{tables} tables of {rows}x{width}, {batch} bags of about {bag_length}"
-        task = models.recommender(tables, rows, width, batch, bag_length)
-        return with_new_lengths(task, batch * bag_length, note)
-
-    specs = {torch.float32: [(26, 200_000, 128, 2048, 20)]}
-    bench.run("DLRM", case, specs, small=[(2, 9, 4, 3, 2)], mode="operator", title="DLRM, new lengths")
-
-
-@pytest.mark.parametrize("optimizer", ["SGD", "Adagrad", "SparseAdam"])
-def test_recommender_with_sparse_gradients(bench, optimizer):
+def run_recommender_with_new_lengths(bench, sizes, title, optimizer=None):
     def case(dtype, tables, rows, width, batch, bag_length):
         note = f"{tables} tables of {rows}x{width}, {batch} bags of about {bag_length}"
         task = models.recommender(tables, rows, width, batch, bag_length, optimizer)
         return with_new_lengths(task, batch * bag_length, note)
 
-    specs = {torch.float32: [(4, 1_000_000, 128, 16_384, 20), (8, 100_000, 16, 2048, 20)]}
-    bench.run("DLRM", case, specs, small=[(2, 9, 4, 3, 2)], mode="operator", title=f"DLRM with {optimizer}")
+    bench.run("DLRM", case, {torch.float32: sizes}, small=[(2, 9, 4, 3, 2)], mode="operator", title=title)
+
+
+def test_recommender_with_new_lengths(bench):
+    run_recommender_with_new_lengths(bench, [(26, 200_000, 128, 2048, 20)], "DLRM, new lengths")
+
+
+@pytest.mark.parametrize("optimizer", ["SGD", "Adagrad", "SparseAdam"])
+def test_recommender_with_sparse_gradients(bench, optimizer):
+    sizes = [(4, 1_000_000, 128, 16_384, 20), (8, 100_000, 16, 2048, 20)]
+    run_recommender_with_new_lengths(bench, sizes, f"DLRM with {optimizer}", optimizer)
 
 
 def decoding(task, vocabulary, batch, length, note):

@@ -114,7 +114,7 @@ def _with_tma(shape: Shape, tile: Tile, card: Hardware) -> Tile:
         depth *= 2 if may_deepen and shape.dense_down else 1  # whole cache lines
     elif tile[:2] == FULL_TILES[32][:2] and may_deepen and (is_long or shape.dense_down):
         depth, stages = 2 * depth, stages - 1
-    elif card.shared_bytes // 4 // ((tile.height + tile.width) * depth * shape.dtype.itemsize) == stages - 1:
+    elif card.shared_bytes // 4 // tile._replace(depth=depth).stage_bytes(shape.dtype) == stages - 1:
         stages -= 1  # which lets four programs share an SM
     return _resized(shape, tile.height, tile.width, depth, stages)._replace(warps=max(tile.warps, 4), uses_tma=True)
 

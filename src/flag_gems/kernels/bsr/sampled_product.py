@@ -187,7 +187,7 @@ def gems_bsr_sampled_kernel(
     rows = (block_row * BLOCK_HEIGHT + row) * left_strides[1]
     columns = (clamp(index, block_columns - 1).to(nnz.dtype) * BLOCK_WIDTH + column) * right_strides[2]
 
-    SUM: tl.constexpr = tl.float64 if left.dtype.element_ty == tl.float64 else tl.float32
+    SUM: tl.constexpr = tl.float64 if out.dtype.element_ty == tl.float64 else tl.float32
     total = tl.zeros([BLOCK_N, BLOCK_M] if SWAPPED else [BLOCK_M, BLOCK_N], SUM)
     for step in range(share * steps * BLOCK_K, tl.minimum((share + 1) * steps * BLOCK_K, terms), BLOCK_K):
         term = step + tl.arange(0, BLOCK_K)

@@ -7,7 +7,7 @@ from ...runtime.operand import VECTOR_BYTES, Pointer
 from ...runtime.scalars import BITS
 from ...runtime.sizes import ceil_div
 from ...runtime.tracing import launch
-from .matrix_tiles import load_tile, tile_places
+from .matrix_tiles import load_tile, store_tile
 
 SIDE = 64
 
@@ -44,5 +44,4 @@ def gems_transpose_kernel(
     column = tl.program_id(0) // tl.cdiv(rows, SIDE) * SIDE + tl.arange(0, SIDE)
     in_rows, in_columns = row < rows // VECTOR * VECTOR, column < columns // VECTOR * VECTOR
     tile = load_tile(source, row, column * column_stride, in_rows, in_columns, True, VECTOR)
-    places, mask = tile_places(out, row * columns, column, in_rows, in_columns, False, VECTOR)
-    tl.store(places, tile, mask=mask)
+    store_tile(out, tile, row * columns, column, in_rows, in_columns, False, VECTOR)
