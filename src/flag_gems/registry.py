@@ -171,20 +171,14 @@ EXTENSIONS = {
     "torch_geometric": {"index_select", "scatter_add_", "scatter_reduce_"},
 }
 
-# These serve callers in Python: `matmul`, `linear`, the unpublished operators, `fused` and `modules`.
+# These serve callers in Python: `matmul`, `linear`, the unpublished operators, and the sorts of `fused`.
 SHORTCUTS = (
     Shortcut(new_product, "(str name, Tensor left, Tensor right, Tensor? bias) -> Tensor", *SPARSE),
     Shortcut(compressed.sampled_dots, compressed.SAMPLED, *SPARSE),
     Shortcut(compressed.reduced_rows, compressed.REDUCED, *SPARSE),
     Shortcut(sampled_blocks.sampled_blocks, f"({sampled_blocks.SAMPLED}) -> Tensor", *SPARSE),
-    Shortcut(sampled_blocks.applied_blocks, f"({sampled_blocks.APPLIED}, {sampled_blocks.TF32}) -> Tensor", *BACKEND),
-    Shortcut(
-        sampled_blocks.correlated_blocks, f"({sampled_blocks.CORRELATED}, {sampled_blocks.TF32}) -> Tensor", *BACKEND
-    ),
     Shortcut(edges.sorted_edges, f"({edges.SORTED}) -> Tensor", *BACKEND),
     Shortcut(edges.resorted_edges, f"({edges.SORTED}, Tensor earlier) -> Tensor", *BACKEND),
-    Shortcut(edges.reduced_edges, f"({edges.REDUCED}) -> Tensor", *BACKEND),
-    Shortcut(edges.dotted_edges, f"({edges.DOTTED}) -> Tensor", *BACKEND),
 )
 
 FUNCTIONS = tuple(dict.fromkeys(row.function for row in REGISTRY))

@@ -1,13 +1,17 @@
 """The layer against an `nn.Linear` whose weight is masked."""
 
 import copy
+import dataclasses
 
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import flag_gems
+from flag_gems.kernels.bsr import block_product
 from flag_gems.modules import BlockSparseLinear
+from flag_gems.runtime import device
 
 from ..accuracy_utils import ALL_FLOAT_DTYPES, DEVICE, data, gems_assert_equal
 from .layers import assert_trains_like_dense, dense, pruned, spread, step
@@ -118,6 +122,30 @@ def test_compiled_whole_with_changing_lengths(backend, autocast, launches):
 def test_export():
     layer, x = pruned(), data((5, 48))
     gems_assert_equal(torch.export.export(layer, (x,)).module()(x), layer(x))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "trace", [torch.jit.trace, lambda layer, _: torch.fx.symbolic_trace(layer), lambda layer, x: make_fx(layer)(x)]
+)
+def test_a_tracer_sees_a_known_call(trace):
+    layer, x, other = pruned(), data((5, 48)), data((5, 48))
+    layer(x), layer(x)
+    gems_assert_equal(trace(layer, x)(other), layer.to_dense()(other))
+
+
+@pytest.mark.usefixtures("either_executor")
+def test_the_tf32_setting_reaches_a_known_call(launches, replan):
+    card = dataclasses.replace(device.hardware(data(()).device), has_tf32=True)
+    replan.setattr(block_product, "hardware", lambda _: card)
+    layer, x = pruned(), data((32, 48))
+    try:
+        for precision in "highest", "high":
+            torch.set_float32_matmul_precision(precision)
+            layer(x)
+            assert (launches[-1].arguments["PRECISION"] == "tf32") == (precision == "high")
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 @pytest.mark.gpu

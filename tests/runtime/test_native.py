@@ -18,6 +18,7 @@ from ..accuracy_utils import ALL_DTYPES, DEVICE, aten, data, determinism, gems_a
 from ..blocks import blocks
 from ..calls import call_and_operands
 from ..conftest import NATIVE, ON_GPU
+from ..modules.layers import pruned, step
 
 pytestmark = pytest.mark.skipif(ON_GPU and not driver.AVAILABLE, reason="needs an NVIDIA card and a known Triton")
 
@@ -81,6 +82,47 @@ def test_other_forms_run_without_python_too(call, python_calls):
         with flag_gems.use_gems(strict=True):
             gems_assert_equal(call(*arguments), expected)
         assert bool(python_calls) == (number == 3)
+
+
+def layer_step(tokens):
+    return step(pruned(), data((tokens, 48), limit=1))
+
+
+def graph_step(edges):
+    x = data((6, 4)).requires_grad_()
+    result = flag_gems.fused.gather_reduce(x, indices(6, (edges,)), indices(5, (edges,)), 5)
+    return result, *torch.autograd.grad(result.sum(), x)
+
+
+@pytest.mark.parametrize(
+    ("name", "run", "calls"), [("block_sparse_linear", layer_step, 3), ("gather_reduce", graph_step, 2)]
+)
+def test_our_own_operators_are_counted_without_python_unless_it_is_needed(
+    name, run, calls, python_calls, caplog, tmp_path
+):
+    with flag_gems.use_gems(include=["take"], strict=True) as gems:
+        run(20)
+        assert python_calls
+        python_calls.clear()
+        run(22)
+        assert not python_calls
+        assert not any(cache.plans for cache in executor._caches)
+        with flag_gems.use_gems(include=["take"], record=True, path=tmp_path / "log"):
+            run(22)
+        with caplog.at_level(logging.DEBUG):
+            run(22)
+    assert (tmp_path / "log").read_text().count(line := f"GEMS {name.upper()}") == caplog.messages.count(line) == calls
+    assert gems.report() == {name: {"gems": 4 * calls, "native": 0, "reasons": {}}}
+
+
+@pytest.mark.parametrize("run", [layer_step, graph_step])
+def test_the_switch_reaches_known_calls_of_our_own_operators(run, launches, replan):
+    run(20)
+    assert launches
+    launches.clear()
+    replan.setenv("FLAG_GEMS_DISABLE", "1")
+    run(20)
+    assert not launches
 
 
 def test_a_block_sparse_layer_leaves_only_its_autograd_function_to_python(python_calls):

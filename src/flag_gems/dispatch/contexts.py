@@ -162,6 +162,11 @@ def is_quick_to_switch() -> bool:
     return bool(entries.executor or device.switched_off() or device.why_unavailable()) or entries.is_native()
 
 
+def add_primitive(overload: Any, kernel: Callable[..., Any], planned: native.Planned) -> None:
+    with _lock:
+        _overrides.add_primitive(overload, kernel, planned)
+
+
 def wait_for_executor(patience: float) -> None:
     """Before timing anything: until executor.cpp is built, Python runs the calls."""
     deadline = time.monotonic() + patience

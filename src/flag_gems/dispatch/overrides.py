@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from ..registry import OVERRIDDEN, REPAIRS, SHORTCUTS, Row
+from ..registry import BACKEND, OVERRIDDEN, REPAIRS, SHORTCUTS, Row
 from ..runtime.compat import dispatcher
 from ..runtime.entries import IN_PYTHON, OFF, ON, Entries, Entry
 from ..runtime.fallback import (
@@ -48,6 +48,7 @@ class Overrides:
         self._on: tuple[frozenset[str], int] | None = frozenset(), ON  # None if a switch was interrupted
         self._switches = {name: ctypes.c_int64() for name in NAMES}
         self._is_lenient = ctypes.c_int64(1)
+        self._primitives = ctypes.c_int64(ON)  # which are never off
         self._entries_of = functools.cache(self._new_entries)
         self._entries_of_all = functools.lru_cache(256)(self._joined)
 
@@ -56,7 +57,7 @@ class Overrides:
         names = names.intersection(self._switches)  # the others are adapters
         before, self._on = self._on, None
         setting = IN_PYTHON if in_python else ON
-        self._is_lenient.value = not strict
+        self._is_lenient.value, self._primitives.value = not strict, setting
         if before is None:
             self.registered = frozenset()
         if missing := names - self.registered:
@@ -69,6 +70,11 @@ class Overrides:
             self.entries.detach_all()
             self.registered = frozenset()
         self._on = names, setting
+
+    def add_primitive(self, overload: Any, kernel: Callable[..., Any], planned: Planned) -> None:
+        """An operator of our own, whose registered `kernel` then takes only the calls that need Python."""
+        entry = Entry(overload, *BACKEND, lambda _keyset, *arguments: kernel(*arguments), self._primitives, planned)
+        self.entries.attach_for_good(entry)
 
     def _joined(self, names: frozenset[str]) -> tuple[Entry, ...]:
         return tuple([entry for name in NAMES if name in names for entry in self._entries_of(name)])

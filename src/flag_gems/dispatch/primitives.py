@@ -1,5 +1,6 @@
 """Operators of our own, which tracers see. They need no context, and plain PyTorch stands in where no kernel runs."""
 
+import ctypes
 import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,7 +11,9 @@ from torch import Tensor
 from ..registry import BACKEND
 from ..runtime.compat import dispatcher
 from ..runtime.compat.tensors import is_subclass_like
+from ..runtime.device import switched_off
 from ..runtime.fallback import UnsupportedError
+from ..runtime.native import Planned
 from . import contexts, counts
 from .overrides import count_fallback
 
@@ -26,8 +29,7 @@ def can_plan() -> bool:
     return True
 
 
-def counted(name: str, logger: logging.Logger, planner: Kernel, plain: Kernel) -> Kernel:
-    """Reports and logs know its calls by `name`."""
+def _counted(name: str, logger: logging.Logger, planner: Kernel, plain: Kernel) -> Kernel:
     line = f"GEMS {name.upper()}"
 
     def kernel(*arguments: Any) -> Tensor:
@@ -56,15 +58,28 @@ def define(name: str, parameters: str, fake: Kernel, ours: Kernel, plain: Kernel
 
 
 class Primitive(NamedTuple):
-    """Two operators with the same kernels. A derivative puts Python on each call once more, even without gradients."""
+    """Two operators that compute the same. A derivative puts Python on each call, even without gradients."""
 
     traced: Any  # `differentiable` gives it one
-    no_grad: Any
+    no_grad: Any  # executor.cpp runs it without Python
 
 
-def primitive(name: str, parameters: str, *kernels: Kernel) -> Primitive:
-    """`kernels` are those of `define`."""
-    return Primitive(*[define(f"_{name}{ending}", parameters, *kernels) for ending in ("", "_no_grad")])
+def primitive(
+    name: str, parameters: str, fake: Kernel, planner: Kernel, plain: Kernel, counted_as: str, logger: logging.Logger
+) -> Primitive:
+    """Reports and logs know the calls of both by `counted_as`."""
+
+    def counter_of(refusal: Exception | None) -> ctypes.c_int64 | None:
+        return None if refusal else counts.native_counter((counted_as, None))  # Python counts the others
+
+    ours = _counted(counted_as, logger, planner, plain)
+    no_grad = define(f"_{name}_no_grad", parameters, fake, ours, plain)
+    contexts.add_primitive(no_grad, ours, Planned(planner, logger, counter_of, ctypes.c_int64(0)))
+
+    def passed_on(*arguments: Any) -> Tensor:
+        return (plain if switched_off() else no_grad)(*arguments)
+
+    return Primitive(define(f"_{name}", parameters, fake, passed_on, plain), no_grad)
 
 
 def differentiable(node: str, operator: Primitive, save: Callable[..., None], backward: Any, inputs: int = 2) -> Kernel:
@@ -82,7 +97,7 @@ def differentiable(node: str, operator: Primitive, save: Callable[..., None], ba
     function: Any = type(node, (torch.autograd.Function,), methods)
 
     def call(*arguments: Any) -> Tensor:
-        if is_subclass_like(arguments[0]):
+        if is_subclass_like(arguments[0]) or switched_off():
             return operator.traced(*arguments)
         if torch.is_grad_enabled():
             for tensor in arguments[:inputs]:

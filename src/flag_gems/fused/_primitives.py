@@ -10,7 +10,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..dispatch.primitives import Kernel, Primitive, can_plan, counted, define, primitive
+from ..dispatch.primitives import Kernel, Primitive, can_plan, define, primitive
 from ..ops._common import edges
 from ..runtime.fallback import UnsupportedError
 from . import _unfused
@@ -33,8 +33,7 @@ def sort(index: Tensor, size: int, planner: Kernel = edges.sorted_edges) -> Tens
 
 
 def _primitive(name: str, parameters: str, fake: Kernel) -> Primitive:
-    unfused = getattr(_unfused, name)
-    return primitive(name, parameters, fake, counted(edges.NAME, logger, getattr(edges, name), unfused), unfused)
+    return primitive(name, parameters, fake, getattr(edges, name), getattr(_unfused, name), edges.NAME, logger)
 
 
 sorted_edges = define(

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import _operator  # noqa: F401 (defines the operator)
 from ._checkpoints import PATTERN, WEIGHT, check_weight, resize
+from ._operator import block_sparse_linear
 from ._plain import by_blocks, densified
 
 
@@ -63,7 +63,7 @@ class BlockSparseLinear(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         pattern, features = (self.crow_indices, self.col_indices), (self.in_features, self.out_features)
-        return torch.ops.flag_gems.block_sparse_linear.default(input, self.values, self.bias, *pattern, *features)
+        return block_sparse_linear(input, self.values, self.bias, *pattern, *features)
 
     @classmethod
     def from_dense(

@@ -5,13 +5,13 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..dispatch.primitives import LIBRARY, Kernel, Primitive, counted, differentiable, primitive
+from ..dispatch.primitives import LIBRARY, Kernel, Primitive, differentiable, primitive
 from ..ops._common import sampled_blocks
 from ..ops._common.checks import check_same_device
 from ..ops._common.sampled_blocks import LAYER
-from ..runtime.arguments import allows_tf32
+from ..runtime.compat.dispatcher import hide_from_compile, is_watched
 from ..runtime.compat.tensors import is_transforming
 from . import _plain
 
@@ -19,9 +19,7 @@ logger = logging.getLogger("flag_gems.modules")
 
 
 def _primitive(name: str, parameters: str, fake: Kernel) -> Primitive:
-    planner, plain = getattr(sampled_blocks, name), getattr(_plain, name)
-    ours = counted(LAYER, logger, lambda *arguments: planner(*arguments, allows_tf32()), plain)
-    return primitive(name, parameters, fake, ours, plain)
+    return primitive(name, parameters, fake, getattr(sampled_blocks, name), getattr(_plain, name), LAYER, logger)
 
 
 def _save_application(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -95,6 +93,14 @@ def _decomposition(
     return apply(rows, values, bias, offsets, indices, size, True).view(*x.shape[:-1], size)
 
 
+def block_sparse_linear(x: Tensor, values: Tensor, *rest: Any) -> Tensor:
+    """Tracers and subclasses see the operator. Plain calls spare the host its dispatch."""
+    if torch.compiler.is_compiling() or type(x) is not Tensor or type(values) is not nn.Parameter or is_watched():
+        return torch.ops.flag_gems.block_sparse_linear.default(x, values, *rest)
+    return _decomposition(x, values, *rest)
+
+
+hide_from_compile(_decomposition)
 LIBRARY.define(
     f"{LAYER}(Tensor x, Tensor values, Tensor? bias, Tensor offsets, Tensor indices, SymInt in_features, SymInt size)"
     " -> Tensor",

@@ -42,7 +42,8 @@ def describe(arguments: Iterable[Any]) -> Description:
     tensors: list[Tensor] = []
     forms = [_form(argument, inputs, tensors) for argument in arguments]
     signs = [2 if value > 1 else -1 if value < 0 else value for value in inputs]
-    return Description(((torch.are_deterministic_algorithms_enabled(), insists.get()), forms, signs), inputs, tensors)
+    modes = torch.are_deterministic_algorithms_enabled(), allows_tf32(), insists.get()
+    return Description((modes, forms, signs), inputs, tensors)
 
 
 def _form(item: Any, inputs: list[int], tensors: list[Tensor]) -> tuple[Any, ...]:
@@ -67,13 +68,13 @@ def _form(item: Any, inputs: list[int], tensors: list[Tensor]) -> tuple[Any, ...
 
 def _sparse_form(item: Tensor, inputs: list[int], tensors: list[Tensor]) -> tuple[Any, ...]:
     if item.layout == torch.sparse_coo:
-        parts, flag = coo_parts(item), item.is_coalesced()
+        parts, is_coalesced = coo_parts(item), item.is_coalesced()
     elif item.layout in BLOCK_LAYOUTS + ELEMENT_LAYOUTS:
-        parts, flag = (*compressed_pattern(item), item.values()), allows_tf32()
+        parts, is_coalesced = (*compressed_pattern(item), item.values()), False
     else:
         return SparseOperand, item.layout, 0, [], False
     inputs += item.shape
-    return SparseOperand, item.layout, item.dim(), [_form(part, inputs, tensors) for part in parts], flag
+    return SparseOperand, item.layout, item.dim(), [_form(part, inputs, tensors) for part in parts], is_coalesced
 
 
 def stand_ins(call: Description, inputs: Sequence[Any]) -> list[Any]:
@@ -90,9 +91,8 @@ def stand_ins(call: Description, inputs: Sequence[Any]) -> list[Any]:
             buffer = Buffer(next(slots), device, address, first_slot, scalar and stand_in(*scalar))
             return Operand(shape, strides, Pointer(buffer, dtype))
         if kind is SparseOperand:
-            layout, rank, parts, flag = details
-            shape, is_coalesced = next_sizes(rank), flag and layout == torch.sparse_coo
-            return SparseOperand(layout, shape, tuple([stand_in(*part) for part in parts]), is_coalesced)
+            layout, rank, parts, is_coalesced = details
+            return SparseOperand(layout, next_sizes(rank), tuple([stand_in(*part) for part in parts]), is_coalesced)
         if kind is list:
             return [stand_in(*member) for member in details[0]]
         return details[0] if kind is None else Real(next(taken)) if kind is Real else next(taken)

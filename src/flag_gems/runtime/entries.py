@@ -57,6 +57,7 @@ class Entries:
         self.lock = threading.RLock()
         self._shortcuts = shortcuts
         self._wanted: dict[Entry, None] = {}  # until executor.cpp takes over
+        self._lasting: list[Entry] = []
         self.executor: native.Executor | None = None
         self._in_python: dict[Entry, _Registration] = {}
         self._retired: list[Any] = []  # kernels that a thread may have been inside when they were removed
@@ -76,6 +77,12 @@ class Entries:
             self._wanted |= dict.fromkeys(entries)
             self._attach_in_python([entry for entry in entries if entry not in self._in_python])
 
+    def attach_for_good(self, entry: Entry) -> None:
+        """Once executor.cpp is built. Until then, the operator's own kernel has to do the same."""
+        self._lasting.append(entry)
+        if self.executor:
+            self.executor.attach((entry,), for_good=True)
+
     def detach_all(self) -> None:
         """Only while no other thread can be inside the dispatcher."""
         self._wanted = {}
@@ -88,6 +95,7 @@ class Entries:
             return None
         for shortcut in self._shortcuts:
             _open_shortcut(shortcut, executor)
+        executor.attach(tuple(self._lasting), for_good=True)
         executor.prepare(entries := tuple(self._wanted))
         self._retired += [dispatcher.current_kernel(entry.overload, entry.key) for entry in self._in_python]
         self._detach_in_python()

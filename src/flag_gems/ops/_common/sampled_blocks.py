@@ -21,7 +21,6 @@ LAYER = "block_sparse_linear"
 SAMPLED = "Tensor sparse, Tensor left, Tensor right, Scalar beta, Scalar alpha"
 APPLIED = "Tensor x, Tensor values, Tensor? bias, Tensor offsets, Tensor indices, SymInt size, bool transposes"
 CORRELATED = "Tensor left, Tensor right, Tensor offsets, Tensor indices, SymInt height, SymInt width"
-TF32 = "bool tf32"  # ends the last two: without a sparse argument, a plan's key would lack that setting
 
 
 @planner
@@ -72,14 +71,7 @@ def _like(values: Operand, result: Operand) -> Operand:
 
 @planner
 def applied_blocks(
-    x: Operand,
-    values: Operand,
-    bias: Operand | None,
-    offsets: Operand,
-    indices: Operand,
-    size: int,
-    transposes: bool,
-    tf32: bool,
+    x: Operand, values: Operand, bias: Operand | None, offsets: Operand, indices: Operand, size: int, transposes: bool
 ) -> Operand:
     """x @ weight + bias, or with the weight's transpose, of [tokens, size]. The weight is BSR of these parts."""
     shape = (size, x.shape[1]) if transposes else (x.shape[1], size)
@@ -89,7 +81,7 @@ def applied_blocks(
 
 @planner
 def correlated_blocks(
-    left: Operand, right: Operand, offsets: Operand, indices: Operand, height: int, width: int, tf32: bool
+    left: Operand, right: Operand, offsets: Operand, indices: Operand, height: int, width: int
 ) -> Operand:
     """The blocks of left.T @ right that a BSR pattern stores."""
     unread = Operand((*indices.shape, height, width), (0, 0, 0), left.pointer)

@@ -69,6 +69,7 @@ struct Call {
         if (local.included_.raw_repr() & ~c10::default_included_set.raw_repr()) return false;
         differentiates = !local.excluded_.has(DispatchKey::AutogradFunctionality);
         key.push_back(at::globalContext().deterministicAlgorithms());
+        key.push_back(char(at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL)));
         return std::all_of(stack.begin(), stack.end(), [&](const IValue& item) { return describe(item); });
     }
 
@@ -113,7 +114,6 @@ struct Call {
         }
         if (!tensor.key_set().has_all(c10::sparse_csr_ks)) return true;
         auto* sparse = static_cast<at::SparseCsrTensorImpl*>(tensor.unsafeGetTensorImpl());
-        key.push_back(char(at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL)));
         return add_inputs(tensor.sizes()) && describe_strided(sparse->compressed_indices()) &&
                describe_strided(sparse->plain_indices()) && describe_strided(sparse->values());
     }
