@@ -14,7 +14,7 @@ pytestmark = pytest.mark.linear
 SAMPLED = "gems_bsr_sampled_kernel"
 
 # Each takes an (8, 12) weight and a (12, 8) matrix. The first ones sample the gradient of values.
-COMPOSITES = {
+SAMPLING = {
     "linear": lambda w, x: functional.linear(x.t().unflatten(0, (2, 4)), w, x[0]),
     "linear of a sparse input": lambda w, x: functional.linear(w, x.t()),
     "w @ x": lambda w, x: w @ x,
@@ -23,11 +23,13 @@ COMPOSITES = {
     "w.mT @ batch": lambda w, x: w.mT @ x.t().unflatten(1, (3, 4)).movedim(1, 0),
     "w @ vector": lambda w, x: w @ x[:, 0],
     "vector @ w": lambda w, x: x[0] @ w,
-}
-WAYS = COMPOSITES | {
     "sparse.mm": torch.sparse.mm,
     "sparse.mm, flipped": lambda w, x: torch.sparse.mm(x, w),
-    "sparse.addmm": lambda w, x: torch.sparse.addmm(x[:8], w, x, beta=2, alpha=-1),
+    "sparse.addmm": lambda w, x: torch.sparse.addmm(x[:8], w, x),
+    "sparse.addmm, flipped": lambda w, x: torch.sparse.addmm(x[:, :1], x, w),
+}
+WAYS = SAMPLING | {
+    "sparse.addmm, scaled": lambda w, x: torch.sparse.addmm(x[:8], w, x, beta=2, alpha=-1),
     "mm": torch.mm,
     "mm, flipped": lambda w, x: torch.mm(x, w),
     "addmm": lambda w, x: torch.addmm(x[0], w, x, beta=2, alpha=-1),
@@ -71,7 +73,7 @@ def test_forward_and_backward(way, trained, autocast, launches):
         gems_assert_equal(sparse.grad, to_weight.float())
     elif trained != "nothing":
         gems_assert_equal(exact(with_values(sparse, values.grad)), to_weight * mask_of(sparse))
-        assert (SAMPLED in launches.kernels) == (way in COMPOSITES or way.startswith("sparse.mm"))
+        assert (SAMPLED in launches.kernels) == (way in SAMPLING)
 
 
 @pytest.mark.parametrize("function", [torch.bmm, torch.matmul, lambda w, x: w @ x[0], lambda w, x: w @ x[:, None]])
@@ -93,6 +95,14 @@ def test_a_leaf_under_autocast_trains_after_the_context_has_closed():
         result = functional.linear(torch.ones(2, 16, device=DEVICE), weight)
     result.sum().backward()
     gems_assert_equal(weight.grad, torch.full((16, 16), 2.0))
+
+
+@pytest.mark.parametrize("shape", [(3,), (2, 8, 8)])
+def test_an_input_that_does_not_broadcast_to_a_trained_product(shape):
+    sparse = blocks((8, 12), (4, 4))
+    weight = with_values(sparse, sparse.values().clone().requires_grad_())
+    with flag_gems.use_gems(), pytest.raises(RuntimeError, match="cannot be broadcast"):
+        torch.sparse.addmm(data(shape), weight, data((12, 8)))
 
 
 def test_a_cast_to_a_sparse_layout_still_raises():

@@ -27,9 +27,11 @@ def sparse_addmm(inp: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, a
     layouts = {mat1.layout, mat2.layout}
     if torch.strided not in layouts or layouts.isdisjoint(BLOCK_LAYOUTS) or not any(map(is_tracked, (inp, mat1, mat2))):
         return NotImplemented
-    is_plain_product = (beta, alpha, mat1.dim(), mat2.dim()) == (0, 1, 2, 2) and not is_tracked(inp)
-    if is_plain_product and inp.shape == (mat1.shape[0], mat2.shape[1]):
-        return mat1 @ mat2  # which can sample the gradient
+    if (alpha, mat1.dim(), mat2.dim()) == (1, 2, 2) and inp.layout == torch.strided:  # these two sample the gradient
+        if beta == 0 and not is_tracked(inp) and inp.shape == (mat1.shape[0], mat2.shape[1]):
+            return mat1 @ mat2
+        if beta == 1 and is_tracked(mat2 if mat1.layout == torch.strided else mat1):
+            return torch.nn.functional.linear(mat1, mat2.mT, inp)
     return torch.addmm(inp, mat1, mat2, beta=beta, alpha=alpha)
 
 
