@@ -188,6 +188,12 @@ def test_bad_inputs(x, message):
         pruned()(x())
 
 
+@pytest.mark.parametrize("x", [None, [1.0] * 48])
+def test_an_input_that_is_no_tensor(x):
+    with pytest.raises(TypeError, match="must be a Tensor"):
+        pruned()(x)
+
+
 def test_from_dense_keeps_the_blocks_that_are_not_zero():
     linear = dense().eval()
     linear.weight.data[:16, 8:] = 0

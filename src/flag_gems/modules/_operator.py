@@ -95,6 +95,8 @@ def _decomposition(
 
 def block_sparse_linear(x: Tensor, values: Tensor, *rest: Any) -> Tensor:
     """Tracers and subclasses see the operator. Plain calls spare the host its dispatch."""
+    if not isinstance(x, (Tensor, torch.fx.Proxy)):
+        raise TypeError(f"{LAYER}(): the input must be a Tensor, not {type(x).__name__}")
     if torch.compiler.is_compiling() or type(x) is not Tensor or type(values) is not nn.Parameter or is_watched():
         return torch.ops.flag_gems.block_sparse_linear.default(x, values, *rest)
     return _decomposition(x, values, *rest)
