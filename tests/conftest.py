@@ -1,5 +1,6 @@
 """Flags, markers and fixtures. With no GPU, the tests run in Triton's interpreter."""
 
+import dataclasses
 import gc
 import os
 import random
@@ -15,6 +16,7 @@ if not torch.cuda.device_count():
 from triton.runtime import KernelInterface
 
 import flag_gems
+from flag_gems.kernels.bsr import block_product
 from flag_gems.ops._common import advanced, checks
 from flag_gems.runtime import device, executor, native
 from flag_gems.runtime.compat import driver
@@ -108,6 +110,15 @@ def replan(monkeypatch):
     forget_plans()
     yield monkeypatch
     forget_plans()
+
+
+@pytest.fixture
+def with_card(replan):
+    """Changes what block products know of the card. TF32 is allowed."""
+    torch.set_float32_matmul_precision("high")
+    card = device.hardware(torch.empty(0, device=flag_gems.device).device)
+    yield lambda **facts: replan.setattr(block_product, "hardware", lambda _: dataclasses.replace(card, **facts))
+    torch.set_float32_matmul_precision("highest")
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """The layer against an `nn.Linear` whose weight is masked."""
 
 import copy
-import dataclasses
 
 import pytest
 import torch
@@ -9,9 +8,7 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import flag_gems
-from flag_gems.kernels.bsr import block_product
 from flag_gems.modules import BlockSparseLinear
-from flag_gems.runtime import device
 
 from ..accuracy_utils import ALL_FLOAT_DTYPES, DEVICE, data, gems_assert_equal
 from .layers import assert_trains_like_dense, dense, pruned, spread, step
@@ -135,17 +132,13 @@ def test_a_tracer_sees_a_known_call(trace):
 
 
 @pytest.mark.usefixtures("either_executor")
-def test_the_tf32_setting_reaches_a_known_call(launches, replan):
-    card = dataclasses.replace(device.hardware(data(()).device), has_tf32=True)
-    replan.setattr(block_product, "hardware", lambda _: card)
+def test_the_tf32_setting_reaches_a_known_call(launches, with_card):
+    with_card(has_tf32=True)
     layer, x = pruned(), data((32, 48))
-    try:
-        for precision in "highest", "high":
-            torch.set_float32_matmul_precision(precision)
-            layer(x)
-            assert (launches[-1].arguments["PRECISION"] == "tf32") == (precision == "high")
-    finally:
-        torch.set_float32_matmul_precision("highest")
+    for precision in "highest", "high":
+        torch.set_float32_matmul_precision(precision)
+        layer(x)
+        assert (launches[-1].arguments["PRECISION"] == "tf32") == (precision == "high")
 
 
 @pytest.mark.gpu

@@ -1,6 +1,5 @@
 """Block-sparse products against the dense float64 product."""
 
-import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -347,15 +346,6 @@ def test_any_strides(drawn):
 def test_half_precision_is_summed_in_fp32(dtype):
     ones = torch.ones(16, 4096, dtype=dtype, device=DEVICE)
     assert flag_gems.bsr_dense_mm(ones.to_sparse_bsr(16), ones.t()).eq(4096).all()
-
-
-@pytest.fixture
-def with_card(replan):
-    """Changes what products know of the card. TF32 is allowed."""
-    torch.set_float32_matmul_precision("high")
-    card = device.hardware(torch.empty(0, device=DEVICE).device)
-    yield lambda **facts: replan.setattr(block_product, "hardware", lambda _: dataclasses.replace(card, **facts))
-    torch.set_float32_matmul_precision("highest")
 
 
 @pytest.mark.skipif(flag_gems.vendor_name != "nvidia", reason="has no TF32")
