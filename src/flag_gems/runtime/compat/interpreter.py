@@ -1,7 +1,7 @@
 """Runs kernels in Triton's interpreter, repaired where it disagrees with a GPU.
 
-The repairs hold only while one of our kernels runs, so other Triton code sees no change. They have run with Triton 3.6
-and 3.7. A release that lacks one of the repaired names raises AttributeError.
+The repairs hold only while one of our kernels runs, so other Triton code sees no change. They have run with Triton
+3.6, 3.7 and 3.9. A release that lacks one of the repaired names raises AttributeError.
 """
 
 import dataclasses
@@ -85,8 +85,8 @@ def _repairs() -> ExitStack:
 @functools.cache
 def _builder_methods() -> dict[str, Any]:
     computing: dict[str, Any] = {"binary_op": _binary, "create_maximumf": _maximum, "create_minimumf": _minimum}
-    computing["create_fma"] = functools.partial(InterpreterBuilder.create_fma, interpreter_builder)
-    computing["create_clampf"] = functools.partial(InterpreterBuilder.create_clampf, interpreter_builder)
+    for name in "unary_op", "create_fma", "create_clampf":
+        computing[name] = functools.partial(getattr(InterpreterBuilder, name), interpreter_builder)
     return {name: _in_float32(method) for name, method in computing.items()} | {
         "cast_impl": _cast,
         "create_assert": _assert,
