@@ -65,8 +65,9 @@ figures:
 
 # Needs a GPU. Without PyTorch's caching allocator, the sanitizer knows where each tensor ends.
 # Triton 3.9 tries a driver call that may fail, so failed calls are not errors here.
+# By default the sanitizer has ports for ten processes, and gives up on one that is slow to import torch.
 TOOL ?= memcheck
 sanitize:
 	@python="$$($(PYTHON) tools/find_python.py test)" && PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
 	compute-sanitizer --tool $(TOOL) --error-exitcode 1 --report-api-errors no --kernel-name 'regex=^gems_[a-z_]+_kernel$$' \
-	"$$python" -m pytest -q -m sanitize $(ARGS)
+	--launch-timeout 0 --max-connections 64 "$$python" -m pytest -q -m sanitize $(ARGS)
