@@ -50,6 +50,7 @@ class Row(NamedTuple):
     dispatch_keys: tuple[str, ...] = BACKEND
     skips_autograd: bool = False  # a composite whose function does its own differentiation
     layouts: tuple[torch.layout, ...] = ()  # if given, a call passes by unless a tensor has one of these
+    needs_history: bool = False  # see `Entry`
 
     @property
     def is_planned(self) -> bool:
@@ -154,10 +155,19 @@ UNPUBLISHED = (
 )
 OVERRIDDEN = (*REGISTRY, *UNPUBLISHED)
 
+
+def _sampling(*names: str) -> list[Row]:
+    return [
+        Row(name, block_repairs.sampling(name), AUTOGRAD, layouts=BLOCK_LAYOUTS, needs_history=True) for name in names
+    ]
+
+
 # Each is on while the operator that it stands under is. A cast to a sparse layout reaches the sparse key.
 REPAIRS = {
-    "mm": [Row("_to_copy", block_repairs.dense_gradient_of_a_cast, SPARSE, layouts=(torch.strided,))],
-    "addmm": [Row("_sparse_addmm", block_repairs.sparse_addmm, AUTOGRAD, layouts=BLOCK_LAYOUTS)],
+    "mm": [Row("_to_copy", block_repairs.dense_gradient_of_a_cast, SPARSE, layouts=(torch.strided,)), *_sampling("mm")],
+    "addmm": [Row("_sparse_addmm", block_repairs.sparse_addmm, AUTOGRAD, layouts=BLOCK_LAYOUTS), *_sampling("addmm")],
+    "addmv": _sampling("mv", "addmv", "addmv_"),
+    **{name: _sampling(name) for name in ("addmm_", "bmm", "baddbmm", "baddbmm_")},
     "sparse_sampled_addmm": [Row("sparse_sampled_addmm", block_repairs.sampled_addmm, AUTOGRAD, layouts=BLOCK_LAYOUTS)],
 }
 

@@ -137,6 +137,28 @@ def test_a_block_sparse_layer_leaves_only_its_autograd_function_to_python(python
     gems_assert_equal(x.grad, weight.to_dense().sum(0).expand(tokens, -1))
 
 
+@pytest.mark.parametrize("namespace", [torch, aten], ids=["unboxed", "boxed"])
+def test_dense_products_pass_the_entries_for_trained_values(namespace, python_calls):
+    def products():
+        matrix = leaf * 2
+        batch, vector = matrix[None], matrix[0]
+        found = [namespace.mm(matrix, matrix), namespace.bmm(batch, batch), namespace.mv(matrix, vector)]
+        for name, arguments in {
+            "addmm": [matrix] * 3,
+            "baddbmm": [batch] * 3,
+            "addmv": [vector, matrix, vector],
+        }.items():
+            found.append(getattr(namespace, name)(*arguments, beta=2, alpha=3))
+            found.append(getattr(arguments[0].clone(), f"{name}_")(*arguments[1:], beta=2, alpha=3))
+        return *found, *torch.autograd.grad(sum(item.sum() for item in found), leaf)
+
+    leaf = data((4, 4)).requires_grad_()
+    expected = products()
+    with flag_gems.use_gems(strict=True):
+        torch.testing.assert_close(products(), expected, rtol=0, atol=0)
+    assert not python_calls
+
+
 @pytest.mark.gpu
 def test_tma_and_pdl_launches_run_without_python(launches, python_calls):
     if torch.cuda.get_device_capability()[0] != 9:

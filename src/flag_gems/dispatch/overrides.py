@@ -87,8 +87,8 @@ class Overrides:
         def repair(_keyset: Any, *args: Any, **kwargs: Any) -> Any:
             return row.function(*args, **kwargs)
 
-        overload = dispatcher.overload_named(row.overload)
-        return Entry(overload, row.dispatch_keys[0], repair, self._switches[name], layouts=row.layouts)
+        overload, (key,) = dispatcher.overload_named(row.overload), row.dispatch_keys
+        return Entry(overload, key, repair, self._switches[name], None, row.layouts, row.needs_history)
 
     def _call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         try:

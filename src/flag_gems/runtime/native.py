@@ -36,7 +36,7 @@ class Executor:
     def __init__(self, library: ctypes.CDLL) -> None:
         self._library = library
         library.find_operator.restype = library.new_entry.restype = _ADDRESS
-        library.new_entry.argtypes = (_ADDRESS, ctypes.c_int, _ADDRESS, _ADDRESS, ctypes.py_object, *[ctypes.c_int] * 2)
+        library.new_entry.argtypes = (_ADDRESS, ctypes.c_int, _ADDRESS, _ADDRESS, ctypes.py_object, *[ctypes.c_int] * 3)
         self._entries: list[Any] = []  # by their number
         self._counters: dict[int, ctypes.c_int64] = {}  # by their address
         self._handle_of = functools.cache(self._find_operator)
@@ -78,7 +78,7 @@ class Executor:
         arguments = self._handle_of(entry.overload), dispatcher.key_number(entry.key), on, *details
         self._entries.append(entry)
         layouts = sum(1 << LAYOUTS.index(layout) for layout in entry.layouts)
-        return self._library.new_entry(*arguments, len(self._entries) - 1, layouts)
+        return self._library.new_entry(*arguments, len(self._entries) - 1, layouts, entry.needs_history)
 
     def _call_back(self, number: int, keyset: int, arguments: list[Any], inputs: list[int] | None) -> Sequence[Tensor]:
         """With `inputs`, the words of a plan. Otherwise the Python kernel's results, or none to pass the call on."""

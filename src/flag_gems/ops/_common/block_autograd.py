@@ -1,7 +1,7 @@
 """The derivatives of block-sparse products, which are made of the same products, so any order works."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,8 +10,26 @@ from ...runtime.arguments import BLOCK_LAYOUTS, compressed_pattern
 from ...runtime.compat.autograd import Origin, is_observed, is_whole_backward, origin_of
 from ...runtime.compat.tensors import is_subclass_like, is_tracked
 from ...runtime.fallback import DecomposeError, UnsupportedError
+from ...runtime.scalars import Number
 from .factors import multiply, new_product
 from .sampled_blocks import sampled_blocks
+
+
+class Form(NamedTuple):
+    """A way to write beta * bias + alpha * left @ right."""
+
+    name: str
+    beta: Number = 1
+    alpha: Number = 1
+
+    def compute(self, left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+        """Into a new tensor. All but the composites go on to their operator, which checks and counts the call."""
+        if self.name in ("matmul", "linear"):
+            return new_product(self.name, left, right, bias)
+        method = getattr(Tensor, self.name)
+        if bias is None:
+            return method(left, right)
+        return method(bias.clone() if self.name.endswith("_") else bias, left, right, beta=self.beta, alpha=self.alpha)
 
 
 def with_autograd(
@@ -26,15 +44,19 @@ def with_autograd(
         )
     try:
         if tracked:
-            sparse = right if left.layout == torch.strided else left
-            origin = origin_of(sparse) if sparse.layout in BLOCK_LAYOUTS else None
-            leaf = origin.leaf if origin else None
-            if leaf is not None and leaf.device != sparse.device:
-                leaf = None
-            return _Product.apply(name, left, right, bias, leaf, origin)
+            return tracked_product(Form(name), left, right, bias)
         return new_product(name, left, right, bias) if out is None else multiply(name, left, right, bias, 1, 1, out)
     except UnsupportedError:
         raise DecomposeError from None  # its parts report the reason
+
+
+def tracked_product(form: Form, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    sparse = right if left.layout == torch.strided else left
+    origin = origin_of(sparse) if sparse.layout in BLOCK_LAYOUTS else None
+    leaf = origin.leaf if origin else None
+    if leaf is not None and leaf.device != sparse.device:
+        leaf = None
+    return _Product.apply(form, left, right, bias, leaf, origin)
 
 
 class _Product(torch.autograd.Function):
@@ -42,16 +64,16 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, name: str, left: Tensor, right: Tensor, bias: Tensor | None, leaf: Any, origin: Origin | None
+        ctx: Any, form: Form, left: Tensor, right: Tensor, bias: Tensor | None, leaf: Any, origin: Origin | None
     ) -> Tensor:
         _, left_wanted, right_wanted, *_ = ctx.needs_input_grad
         # Under a frozen weight, the input need not be kept.
         ctx.save_for_backward(left if right_wanted else None, right if left_wanted else None)
         ctx.save_for_forward(left, right)
-        ctx.name, ctx.ranks, ctx.sparse_side = name, (left.dim(), right.dim()), int(left.layout == torch.strided)
+        ctx.form, ctx.ranks, ctx.sparse_side = form, (left.dim(), right.dim()), int(left.layout == torch.strided)
         ctx.origin, ctx.sparse = origin, (left, right)[ctx.sparse_side] if origin else None
         ctx.set_materialize_grads(False)
-        out = new_product(name, left, right, bias)
+        out = form.compute(left, right, bias)
         ctx.shape = out.shape
         return out
 
@@ -61,7 +83,7 @@ class _Product(torch.autograd.Function):
         if grad is None:
             return (None,) * 6
         (left, right), (left_rank, right_rank) = ctx.saved_tensors, ctx.ranks
-        is_linear = ctx.name == "linear"
+        is_linear = ctx.form.name == "linear"
         factors: dict[int, tuple[Tensor, Tensor]] = {}  # of the gradient to each side
         matrix = grad.unsqueeze(-2) if left_rank == 1 else grad.unsqueeze(-1) if right_rank == 1 else grad
         if right is not None:
@@ -78,16 +100,22 @@ class _Product(torch.autograd.Function):
                 found[side], to_leaf = _weight_gradient(ctx.sparse, ctx.origin, ctx.needs_input_grad[4], *pair)
             else:
                 found[side] = _product(*pair)
-        return None, *found, grad if ctx.needs_input_grad[3] else None, to_leaf, None
+        to_left, to_right, to_leaf = (_scaled(gradient, ctx.form.alpha) for gradient in (*found, to_leaf))
+        return None, to_left, to_right, _scaled(grad, ctx.form.beta) if ctx.needs_input_grad[3] else None, to_leaf, None
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Any:
+        """Only composites come here."""
         (left, right), (left_tangent, right_tangent, total) = ctx.saved_tensors, tangents[:3]
         for pair in ((left_tangent, right), (left, right_tangent)):
             if pair[0] is not None and pair[1] is not None:
-                term = with_autograd(ctx.name, pair[0], pair[1])
+                term = with_autograd(ctx.form.name, pair[0], pair[1])
                 total = term if total is None else total + term
         return total if total is None else total.expand(ctx.shape).contiguous()
+
+
+def _scaled(gradient: Tensor | None, factor: Number) -> Tensor | None:
+    return gradient if gradient is None or factor == 1 else gradient * factor
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:

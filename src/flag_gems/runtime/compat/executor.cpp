@@ -289,6 +289,7 @@ struct Entry final : c10::OperatorKernel {
     c10::OperatorHandle op;
     DispatchKey key;
     Word number, layouts;  // unless `layouts` is 0, a call passes beneath if no tensor has a layout among its bits
+    bool needs_history;    // whether that tensor must also be compressed, and have a grad_fn that would be used
     const volatile Word *on, *counts_refusals;
     PyObject* logger;  // null if Python takes all its calls
     c10::KernelFunction self, beneath;
@@ -304,8 +305,8 @@ struct Entry final : c10::OperatorKernel {
         // The stack may hold a caller's values beneath the arguments.
         size_t count = op.schema().arguments().size();
         Word setting = Py_IsInitialized() ? *on : OFF;  // PyTorch cannot take a tensor from a Python that is ending
-        auto concerns = [&](const IValue& item) { return item.isTensor() && layouts >> int(item.toTensor().layout()) & 1; };
-        if (layouts && std::none_of(stack->end() - count, stack->end(), concerns)) setting = OFF;
+        auto is_concerned = [&](const IValue& item) { return item.isTensor() && concerns(item.toTensor()); };
+        if (layouts && std::none_of(stack->end() - count, stack->end(), is_concerned)) setting = OFF;
         if (setting != OFF && stack->size() > count) {
             Stack own = torch::jit::pop(*stack, count);
             (*this)(op, keys, &own);
@@ -318,11 +319,40 @@ struct Entry final : c10::OperatorKernel {
             auto results = call_back(keys, *stack, IValue());
             if (!results.empty()) return stack->assign(results.begin(), results.end());
         }
-        // An override that was beneath this entry when it was attached may have been removed since.
+        c10::KernelFunction(next_kernel()).callBoxed(op, keys, stack);
+    }
+
+    // Every dense product passes an entry that needs history, and boxing its arguments would take it 0.25 us.
+    template <class Result, class... Arguments>
+    static Result unboxed(c10::OperatorKernel* functor, DispatchKeySet keys, Arguments... arguments) {
+        Entry& entry = *static_cast<Entry*>(functor);
+        if (!(entry.concerns(arguments) || ...))
+            return entry.next_kernel().template call<Result, Arguments...>(entry.op, keys, arguments...);
+        return c10::impl::BoxedKernelWrapper<Result(Arguments...)>::call(entry.self.boxed_kernel_func_, entry.op, keys, arguments...);
+    }
+
+    // For the schema of `mm`, `addmm` or `addmm_`.
+    void* unboxed_product() {
+        using In = const Tensor&;
+        using Factor = const c10::Scalar&;
+        if (op.schema().arguments().size() == 2) return (void*)unboxed<Tensor, In, In>;
+        if (op.schema().is_mutable()) return (void*)unboxed<Tensor&, Tensor&, In, In, Factor, Factor>;
+        return (void*)unboxed<Tensor, In, In, In, Factor, Factor>;
+    }
+
+    bool concerns(const c10::Scalar&) { return false; }
+    bool concerns(const Tensor& tensor) {
+        if (needs_history && !(tensor.key_set().has_all(c10::sparse_csr_ks) && c10::GradMode::is_enabled() && !tensor.is_leaf()))
+            return false;
+        return layouts >> int(tensor.layout()) & 1;
+    }
+
+    // An override that was beneath this entry when it was attached may have been removed since.
+    const c10::KernelFunction& next_kernel() {
         bool has_next = is_attached && std::next(registration) != overrides().end();
-        c10::KernelFunction next = has_next ? std::next(registration)->kernel : beneath;
+        const auto& next = has_next ? std::next(registration)->kernel : beneath;
         if (!next.isValid()) op.operatorDef_->op.reportError(key);
-        next.callBoxed(op, keys, stack);
+        return next;
     }
 
     // The kernels registered for this key, the latest first.
@@ -441,11 +471,12 @@ void set_driver(const Driver* functions) { driver = functions; }
 
 // One without `on` is a fallthrough. Its calls back carry its number.
 Entry* new_entry(const c10::OperatorHandle* op, int key, const Word* on, const Word* counts_refusals, PyObject* logger,
-                 int number, int layouts) {
+                 int number, int layouts, int needs_history) {
     auto* entry = new Entry(*op);
-    entry->key = DispatchKey(key), entry->number = number, entry->layouts = layouts;
+    entry->key = DispatchKey(key), entry->number = number, entry->layouts = layouts, entry->needs_history = needs_history;
     entry->on = on, entry->counts_refusals = counts_refusals, entry->logger = logger == Py_None ? nullptr : logger;
     entry->self = on ? c10::KernelFunction::makeFromBoxedFunctor(std::unique_ptr<Entry>(entry)) : c10::KernelFunction::makeFallthrough();
+    if (needs_history) entry->self.unboxed_kernel_func_ = entry->unboxed_product();
     return entries.emplace_back(entry);
 }
 
