@@ -10,7 +10,7 @@ from torch.nn import functional
 import flag_gems
 from flag_gems.modules import BlockSparseLinear
 
-from .cases import Case, randn, zipf
+from .cases import Case, Series, randn, zipf
 from .perf_bsr import BLOCKS, SIDE, pruned
 
 
@@ -46,32 +46,55 @@ def test_sampled_product(bench):
     bench.run("sampled", case, {torch.bfloat16: specs}, small=[(32, 8, 64, 16, 25)], title=title)
 
 
+def masked_linear(x, weight, mask):
+    return functional.linear(x, (weight * mask).to(x.dtype))
+
+
+def layer_case(dtype, outputs, inputs, tokens, block_side, percent_empty, has_new_lengths=False):
+    """A forward and both gradients. New lengths are within a quarter of `tokens`."""
+    linear = nn.Linear(inputs, outputs, bias=False, device=flag_gems.device, dtype=dtype)
+    layer = BlockSparseLinear.from_dense(linear, block_side, percent_empty / 100)
+    weight = layer.to_dense().weight
+    mask = (weight != 0).to(dtype)
+
+    def masked_step(x, grad, forward=masked_linear):
+        return torch.autograd.grad(forward(x.requires_grad_(), weight, mask), (x, weight), grad)[0]
+
+    def step(x, grad):
+        if x.dtype != dtype:  # the reference
+            return masked_step(x, grad)
+        return torch.autograd.grad(layer(x.requires_grad_()), (x, layer.values), grad)[0]
+
+    def batch(count):
+        return randn(count, inputs, dtype=dtype), randn(count, outputs, dtype=dtype)
+
+    def side(function, **fields):
+        series = Series(batch, range(tokens * 3 // 4, tokens * 5 // 4), calls_a_round=8) if has_new_lengths else None
+        return Case(function, arguments, series=series, **fields)
+
+    arguments, forms = batch(tokens), {}
+    if has_new_lengths:
+        forms["compiled"] = side(functools.partial(masked_step, forward=torch.compile(masked_linear, dynamic=True)))
+    note = f"{block_side}x{block_side} blocks, {percent_empty}% empty"
+    return side(step, note=note, stand_in=side(masked_step, shows_memory=True), shows_memory=True, forms=forms)
+
+
 @pytest.mark.linear
 def test_training_a_layer(bench):
-    def case(dtype, outputs, inputs, tokens, block_side, percent_empty):
-        linear = nn.Linear(inputs, outputs, bias=False, device=flag_gems.device, dtype=dtype)
-        layer = BlockSparseLinear.from_dense(linear, block_side, percent_empty / 100)
-        weight = layer.to_dense().weight
-        mask = (weight != 0).to(dtype)
-
-        def step(is_sparse, x, grad):
-            if is_sparse and x.dtype == dtype:
-                return torch.autograd.grad(layer(x.requires_grad_()), (x, layer.values), grad)[0]
-            out = functional.linear(x.requires_grad_(), (weight * mask).to(x.dtype))
-            return torch.autograd.grad(out, (x, weight), grad)[0]
-
-        arguments = randn(tokens, inputs, dtype=dtype), randn(tokens, outputs, dtype=dtype)
-        return Case(
-            functools.partial(step, True),
-            arguments,
-            note=f"{block_side}x{block_side} blocks, {percent_empty}% empty",
-            stand_in=Case(functools.partial(step, False), arguments, shows_memory=True),
-            shows_memory=True,
-        )
-
     specs = [(SIDE, SIDE, 2 * SIDE, block, percent) for block in BLOCKS[::-1] for percent in (30, 50, 70, 80, 90, 95)]
     title = "BlockSparseLinear with gradients, against a masked dense layer"
-    bench.run("BlockSparseLinear", case, {torch.bfloat16: specs}, small=[(32, 64, 8, 16, 25)], title=title)
+    bench.run("BlockSparseLinear", layer_case, {torch.bfloat16: specs}, small=[(32, 64, 8, 16, 25)], title=title)
+
+
+@pytest.mark.linear
+def test_training_a_layer_with_new_lengths(bench):
+    def case(dtype, outputs, inputs, tokens, block_side, percent_empty):
+        return layer_case(dtype, outputs, inputs, tokens, block_side, percent_empty, has_new_lengths=True)
+
+    blocks = (128, 50), (128, 90), (64, 90), (32, 90)
+    specs = {torch.bfloat16: [(SIDE, SIDE, tokens, *block) for tokens in (16_384, 4096, 1024) for block in blocks]}
+    title = "pruned layer, new lengths"
+    bench.run("BlockSparseLinear", case, specs, small=[(32, 64, 8, 16, 25)], mode="operator", title=title)
 
 
 COO_CALLS = {
