@@ -1,4 +1,4 @@
-"""Interrupts, and other overrides of the same operators, under either kind of dispatcher entry."""
+"""Interrupts, tracing, and other overrides of the same operators, under either kind of dispatcher entry."""
 
 import textwrap
 
@@ -108,6 +108,45 @@ def test_a_compiled_function_may_open_a_context():
             assert compiled(x) == compiled(x) == 2 and not contexts.is_open()
     """
     run(script, "native", **UNMEASURED)
+
+
+@either_entries
+def test_tracing_inside_a_context_leaves_no_route_to_its_entries(entries):
+    script = """
+        import tqdm
+        from torch.nn import functional
+        from flag_gems.registry import NAMES
+
+        tqdm.tqdm.monitor_interval = 0  # its thread would keep the entries
+
+        def loss(a, b, index):
+            terms = a.mm(b), a.addmm(a, b), a[None].bmm(b[None]), a.baddbmm(a[None], b[None]), a.mv(b[0]), a @ b
+            terms += a[0].addmv(a, b[0]), (a * 2).addmm_(a, b), functional.linear(a, b, b[0])
+            terms += a.gather(0, index), functional.embedding(index, b), a[index]
+            return sum(term.square().sum() for term in terms)
+
+        def check_compiled_gradients():
+            torch.compiler.reset()
+            compiled = torch.compile(loss, dynamic=True, backend="aot_eager", fullgraph=True)
+            torch.testing.assert_close(torch.autograd.grad(compiled(a, b, index), (a, b)), wanted)
+
+        torch.manual_seed(0)
+        a, b = (torch.randn(3, 3, device=x.device, dtype=torch.float64, requires_grad=True) for _ in range(2))
+        index = torch.randint(3, (3, 3), device=x.device)
+        wanted = torch.autograd.grad(loss(a, b, index), (a, b))
+        with flag_gems.use_gems():
+            check_compiled_gradients()
+            overrides = contexts._overrides
+            attached = overrides.entries._in_python or overrides._entries_of_all(overrides.registered)
+            for entry in attached:  # as a trace that met each of them would
+                key = torch._C._dispatch_key_parse(entry.key)
+                entry.overload._dispatch_cache.setdefault(key, key)
+            overloads = {entry.overload for entry in attached}
+        assert not contexts.is_registered() and len(overloads) > len(NAMES)
+        assert not any(overload._dispatch_cache for overload in overloads)
+        check_compiled_gradients()
+    """
+    run(script, entries, **UNMEASURED)
 
 
 @either_entries

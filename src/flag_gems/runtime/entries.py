@@ -121,7 +121,7 @@ class Entries:
             if entry.overload in kept or dispatcher.origin_of(entry.overload, entry.key) != origin:
                 kept.add(entry.overload)
             else:
-                dispatcher.unregister(self._in_python.pop(entry).library)
+                dispatcher.unregister(self._in_python.pop(entry).library, entry.overload)
 
     def _kernel_of(self, entry: Any) -> Callable[..., Any]:
         beneath = dispatcher.current_kernel(entry.overload, entry.key)
@@ -153,7 +153,7 @@ class Entries:
         with self.lock:
             self._retired.append(dispatcher.current_kernel(entry.overload, entry.key))
             if registration := self._in_python.pop(entry, None):
-                dispatcher.unregister(registration.library)
+                dispatcher.unregister(registration.library, entry.overload)
             dispatcher.renew_router(entry.overload, entry.key)
             beneath = dispatcher.current_kernel(entry.overload, entry.key)
             if entry in self._wanted and not self.executor:

@@ -39,6 +39,7 @@ class Executor:
         library.new_entry.argtypes = (_ADDRESS, ctypes.c_int, _ADDRESS, _ADDRESS, ctypes.py_object, *[ctypes.c_int] * 3)
         self._entries: list[Any] = []  # by their number
         self._counters: dict[int, ctypes.c_int64] = {}  # by their address
+        self._routes: dict[Any, dict[Any, Any]] = {}  # by the overload of an entry
         self._handle_of = functools.cache(self._find_operator)
         self._entry_of = functools.cache(self._new_entry)
         self.prepare = functools.lru_cache(256)(self._array_of)
@@ -60,6 +61,8 @@ class Executor:
         self._library.attach(self.prepare(entries), len(entries), for_good)
 
     def detach_all(self) -> None:
+        for routes in filter(None, self._routes.values()):
+            routes.clear()
         self._library.detach_all()
 
     def forget_plans(self) -> int:
@@ -77,6 +80,7 @@ class Executor:
         details = (ctypes.addressof(planned.counts_refusals), planned.logger) if planned else (None, None)
         arguments = self._handle_of(entry.overload), dispatcher.key_number(entry.key), on, *details
         self._entries.append(entry)
+        self._routes[entry.overload] = dispatcher.cached_routes(entry.overload)
         layouts = sum(1 << LAYOUTS.index(layout) for layout in entry.layouts)
         return self._library.new_entry(*arguments, len(self._entries) - 1, layouts, entry.needs_history)
 

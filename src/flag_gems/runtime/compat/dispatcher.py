@@ -127,7 +127,16 @@ def is_watched() -> bool:
     )
 
 
-def unregister(library: torch.library.Library) -> None:
+def cached_routes(overload: Any) -> dict[Any, Any]:
+    """Where the Python dispatcher, which traces symbolic shapes, has found the kernel for each key.
+
+    Whoever removes a kernel must clear this. A route to a missing autograd kernel drops gradients with only a warning.
+    """
+    return overload._dispatch_cache
+
+
+def unregister(library: torch.library.Library, overload: Any) -> None:
+    cached_routes(overload).clear()  # first, in case of an interrupt
     library._destroy()
 
 
