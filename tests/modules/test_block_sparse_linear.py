@@ -60,8 +60,9 @@ def test_autocast():
     "optimizer",
     [
         lambda p: torch.optim.SGD(p, 0.1, momentum=0.9),
-        lambda p: torch.optim.AdamW(p, 0.1, fused=True),
-        lambda p: torch.optim.RMSprop(p, foreach=True),
+        # The default eps would make a step of the rounding error in a gradient that should be 0.
+        lambda p: torch.optim.AdamW(p, 0.1, eps=1e-3, fused=True),
+        lambda p: torch.optim.RMSprop(p, eps=1e-3, foreach=True),
     ],
 )
 def test_optimizers_with_clipping(optimizer):
