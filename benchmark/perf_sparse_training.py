@@ -74,7 +74,8 @@ def layer_case(dtype, outputs, inputs, tokens, block_side, percent_empty, has_ne
 
     arguments, forms = batch(tokens), {}
     if has_new_lengths:
-        forms["compiled"] = side(functools.partial(masked_step, forward=torch.compile(masked_linear, dynamic=True)))
+        compiled = torch.compile(masked_linear, dynamic=True, options={"compile_threads": 1})
+        forms["compiled"] = side(functools.partial(masked_step, forward=compiled))
     note = f"{block_side}x{block_side} blocks, {percent_empty}% empty"
     return side(step, note=note, stand_in=side(masked_step, shows_memory=True), shows_memory=True, forms=forms)
 
@@ -88,6 +89,8 @@ def test_training_a_layer(bench):
 
 @pytest.mark.linear
 def test_training_a_layer_with_new_lengths(bench):
+    pytest.importorskip("tqdm").tqdm.monitor_interval = 0  # its thread would keep our entries in the dispatcher
+
     def case(dtype, outputs, inputs, tokens, block_side, percent_empty):
         return layer_case(dtype, outputs, inputs, tokens, block_side, percent_empty, has_new_lengths=True)
 
