@@ -65,10 +65,15 @@ def language_model(kind, vocabulary, width, layers, batch, length, dtype=torch.f
     return Task(model, lambda: model(tokens, labels=tokens).loss)
 
 
-def compile_without_threads(function):
+def disable_tqdm_monitor():
+    """Its thread would keep our entries in the dispatcher while native is timed."""
+    pytest.importorskip("tqdm").tqdm.monitor_interval = 0
+
+
+def compile_without_threads(function, dynamic=False):
     """Worker threads would keep our entries in the dispatcher while native is timed."""
     settings = {"options": {"compile_threads": 1}} if flag_gems.device == "cuda" else {"backend": "eager"}
-    return torch.compile(function, dynamic=False, **settings)
+    return torch.compile(function, dynamic=dynamic, **settings)
 
 
 def graph_network(kind, nodes, edges, width, classes=8):

@@ -9,7 +9,7 @@ import flag_gems
 from flag_gems.dispatch.contexts import is_open
 
 from .cases import Case, randint, randn, zipf
-from .models import compile_without_threads
+from .models import compile_without_threads, disable_tqdm_monitor
 from .perf_scatter import GRAPH
 
 SHAPES = [(*GRAPH, 128, 1, False), (*GRAPH, 128, 1, True), (*GRAPH, 256, 4, False), (5000, 60_000, 32, 1, False)]
@@ -38,7 +38,7 @@ def step(layer, reduce, x, weight, edges, grad):
 @pytest.mark.gather_reduce
 @pytest.mark.parametrize("reduce", ["sum", "mean", "amax"])
 def test_gather_reduce(bench, reduce):
-    pytest.importorskip("tqdm").tqdm.monitor_interval = 0  # its thread would keep our entries in the dispatcher
+    disable_tqdm_monitor()
 
     def case(dtype, nodes, edges, width, heads=1, skewed=False):
         x, grad = randn(2, nodes, heads, width // heads, dtype=dtype)

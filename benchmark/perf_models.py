@@ -55,7 +55,7 @@ def with_new_lengths(task, typical, note):
 
 
 def run_graph_network(bench, kind, title, has_forms=True, form=None):
-    pytest.importorskip("tqdm").tqdm.monitor_interval = 0  # its thread would keep our entries in the dispatcher
+    models.disable_tqdm_monitor()
 
     def case(dtype, nodes, edges, width):
         task = models.graph_network(kind, nodes, edges, width)

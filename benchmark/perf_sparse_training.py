@@ -11,6 +11,7 @@ import flag_gems
 from flag_gems.modules import BlockSparseLinear
 
 from .cases import Case, Series, randn, zipf
+from .models import compile_without_threads, disable_tqdm_monitor
 from .perf_bsr import BLOCKS, SIDE, pruned
 
 
@@ -50,7 +51,7 @@ def masked_linear(x, weight, mask):
     return functional.linear(x, (weight * mask).to(x.dtype))
 
 
-def layer_case(dtype, outputs, inputs, tokens, block_side, percent_empty, has_new_lengths=False):
+def layer_case(has_new_lengths, dtype, outputs, inputs, tokens, block_side, percent_empty):
     """A forward and both gradients. New lengths are within a quarter of `tokens`."""
     linear = nn.Linear(inputs, outputs, bias=False, device=flag_gems.device, dtype=dtype)
     layer = BlockSparseLinear.from_dense(linear, block_side, percent_empty / 100)
@@ -74,7 +75,7 @@ def layer_case(dtype, outputs, inputs, tokens, block_side, percent_empty, has_ne
 
     arguments, forms = batch(tokens), {}
     if has_new_lengths:
-        compiled = torch.compile(masked_linear, dynamic=True, options={"compile_threads": 1})
+        compiled = compile_without_threads(masked_linear, dynamic=True)
         forms["compiled"] = side(functools.partial(masked_step, forward=compiled))
     note = f"{block_side}x{block_side} blocks, {percent_empty}% empty"
     return side(step, note=note, stand_in=side(masked_step, shows_memory=True), shows_memory=True, forms=forms)
@@ -82,18 +83,16 @@ def layer_case(dtype, outputs, inputs, tokens, block_side, percent_empty, has_ne
 
 @pytest.mark.linear
 def test_training_a_layer(bench):
+    case = functools.partial(layer_case, False)
     specs = [(SIDE, SIDE, 2 * SIDE, block, percent) for block in BLOCKS[::-1] for percent in (30, 50, 70, 80, 90, 95)]
     title = "BlockSparseLinear with gradients, against a masked dense layer"
-    bench.run("BlockSparseLinear", layer_case, {torch.bfloat16: specs}, small=[(32, 64, 8, 16, 25)], title=title)
+    bench.run("BlockSparseLinear", case, {torch.bfloat16: specs}, small=[(32, 64, 8, 16, 25)], title=title)
 
 
 @pytest.mark.linear
 def test_training_a_layer_with_new_lengths(bench):
-    pytest.importorskip("tqdm").tqdm.monitor_interval = 0  # its thread would keep our entries in the dispatcher
-
-    def case(dtype, outputs, inputs, tokens, block_side, percent_empty):
-        return layer_case(dtype, outputs, inputs, tokens, block_side, percent_empty, has_new_lengths=True)
-
+    disable_tqdm_monitor()
+    case = functools.partial(layer_case, True)
     blocks = (128, 50), (128, 90), (64, 90), (32, 90)
     specs = {torch.bfloat16: [(SIDE, SIDE, tokens, *block) for tokens in (16_384, 4096, 1024) for block in blocks]}
     title = "pruned layer, new lengths"
