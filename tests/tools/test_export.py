@@ -150,7 +150,7 @@ def test_only_what_is_needed_comes_along():
 
 
 def test_the_pull_request_fills_the_template(tmp_path):
-    record = ROOT / "docs" / "records" / "bsr.json"
+    record = ROOT / "tests" / "releases" / "4f88f9b" / "record.json"
     export_op.main(["gather", "--out", str(tmp_path), "--issue", "Resolves #5", "--record", str(record)])
     text = (tmp_path / "PR.md").read_text(encoding="utf-8")
     template = (ROOT / ".github" / "PULL_REQUEST_TEMPLATE.md").read_text(encoding="utf-8")

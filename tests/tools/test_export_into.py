@@ -13,7 +13,7 @@ for library in ("ruff", "black", "isort"):
     pytest.importorskip(library)
 pytestmark = [needs_git, pytest.mark.usefixtures("unmeasured")]
 
-GATHER, RECORD = "src/flag_gems/ops/gather.py", str(ROOT / "docs" / "records" / "bsr.json")
+GATHER, RECORD = "src/flag_gems/ops/gather.py", str(ROOT / "tests" / "releases" / "4f88f9b" / "record.json")
 
 
 @pytest.fixture
