@@ -16,29 +16,29 @@ test:
 	@$(call with,test) $(PYTEST) $(ARGS)
 
 lint:
-	@$(call with,dev) -m ruff check .
-	@$(call with,dev) -m ruff format --check .
-	@$(call with,dev) -m mypy
+	@$(call with,test) -m ruff check .
+	@$(call with,test) -m ruff format --check .
+	@$(call with,test) -m mypy
 
 lint-workflows:
 	actionlint
 
 new-op:
-	@: "$(NEED_OP)" && $(call with,dev) tools/new_op.py "$$OP"
+	@: "$(NEED_OP)" && $(call with,test) tools/new_op.py "$$OP"
 
 # Kernels are hidden from any GPU, because only the interpreter shows which of their lines ran.
 gate:
 	@git merge-base "$$BASE" HEAD >/dev/null || { echo "Set BASE to the branch to compare with." >&2; exit 2; }
 ifdef OP
-	@$(call with,dev) tools/gate_op.py "$$OP" --base "$$BASE" $(WORKERS) $(ARGS)
+	@$(call with,test) tools/gate_op.py "$$OP" --base "$$BASE" $(WORKERS) $(ARGS)
 else
-	@export CUDA_VISIBLE_DEVICES= && $(call with,dev) $(PYTEST) --cov --cov-report= --cov-fail-under=0 $(ARGS)
+	@export CUDA_VISIBLE_DEVICES= && $(call with,test) $(PYTEST) --cov --cov-report= --cov-fail-under=0 $(ARGS)
 	@$(MAKE) --no-print-directory check-coverage
 endif
 
 # Judges the coverage of the latest run.
 check-coverage:
-	@$(call with,dev) tools/check_coverage.py --base "$$BASE"
+	@$(call with,test) tools/check_coverage.py --base "$$BASE"
 
 # Builds the wheel, then installs and runs it outside the checkout.
 wheel:
@@ -55,13 +55,13 @@ pr-report:
 
 export:
 	@: "$(NEED_OP)" && { [ -n "$$INTO" ] || OUT="$${OUT:-build/export/$$OP}"; } && \
-	$(call with,dev) tools/export_op.py "$$OP" $${INTO:+--into "$$INTO"} $${OUT:+--out "$$OUT"} $(ARGS)
+	$(call with,test) tools/export_op.py "$$OP" $${INTO:+--into "$$INTO"} $${OUT:+--out "$$OUT"} $(ARGS)
 
 # Rewrites the manual's generated tables and its plot.
 figures:
-	@$(call with,dev) tools/operator_table.py
-	@for record in docs/records/*.json; do $(call with,dev) tools/pr_report.py "$$record" --update docs/performance.md || exit; done
-	@$(call with,dev) tools/pr_report.py docs/records/bsr.json --only "bsr @ dense" --plot docs/bsr.svg >/dev/null
+	@$(call with,test) tools/operator_table.py
+	@for record in docs/records/*.json; do $(call with,test) tools/pr_report.py "$$record" --update docs/performance.md || exit; done
+	@$(call with,test) tools/pr_report.py docs/records/bsr.json --only "bsr @ dense" --plot docs/bsr.svg >/dev/null
 
 # Needs a GPU. Without PyTorch's caching allocator, the sanitizer knows where each tensor ends.
 # Triton 3.9 tries a driver call that may fail, so failed calls are not errors here.

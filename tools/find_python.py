@@ -16,10 +16,12 @@ VENV_PYTHON = ROOT / ".venv" / "bin" / "python"
 PINNED_PYTHONS = (3, 10), (3, 14)  # those for which all of constraints.txt has wheels
 
 RUN = ["torch", "triton", "numpy", "yaml", "tabulate"]
-TEST = [*RUN, "pytest", "xdist", "hypothesis"]  # tests that need more skip themselves
-OPTIONAL = ["expecttest", "transformers", "torch_geometric", "matplotlib"]
-LINTERS = ["ruff", "mypy", "black", "isort"]  # the last two are upstream's, for exports
-MODULES = {"run": RUN, "test": TEST, "dev": [*TEST, *OPTIONAL, "pytest_cov", "diff_cover", *LINTERS]}
+TEST = [  # a module of each package in pyproject.toml's `test` extra
+    *("pytest", "pytest_cov", "xdist", "hypothesis", "expecttest", "coverage", "diff_cover"),
+    *("transformers", "safetensors", "torch_geometric", "tqdm", "matplotlib"),
+    *("ruff", "mypy", "black", "isort", "yaml-stubs", "tabulate-stubs"),
+]
+MODULES = {"run": RUN, "test": [*RUN, *TEST]}
 
 
 def has(python: str | Path, modules: list[str]) -> bool:

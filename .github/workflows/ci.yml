@@ -31,19 +31,18 @@ jobs:
       - run: PATH="$(go env GOPATH)/bin:$PATH" make lint-workflows
 
   gate:
-    name: Tests and gate, torch ${{ matrix.torch }}
+    name: Tests and gate, ${{ matrix.torch }}
     runs-on: ubuntu-latest
     timeout-minutes: 45
     strategy:
       fail-fast: false
       matrix:
-        include: # the oldest and the newest that are supported
-          - { python: "3.10", torch: "2.11.0", triton: "3.6.0" }
-          - { python: "3.14", torch: "2.16.0", triton: "3.9.0" }
+        include: # the oldest that is supported, and the newest with the Triton that it brings
+          - { python: "3.10", torch: "torch==2.11.0" }
+          - { python: "3.14", torch: "torch" }
     env:
       BASE: ${{ github.event.pull_request.base.sha || 'HEAD^' }}
       TORCH: ${{ matrix.torch }}
-      TRITON: ${{ matrix.triton }}
     steps:
       - uses: actions/checkout@v5
         with:
@@ -52,7 +51,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
-      - run: pip install "torch==$TORCH" "triton==$TRITON"
+      - run: pip install "$TORCH"
       - run: make gate
       - name: Put the coverage in the summary
         if: ${{ !cancelled() && hashFiles('build/coverage.md') != '' }}

@@ -38,7 +38,7 @@ jobs:
           persist-credentials: false
       - name: Set up every optional library, and refuse to test in the interpreter
         run: |
-          python="$(python3 tools/find_python.py dev)"
+          python="$(python3 tools/find_python.py test)"
           "$python" -c 'import torch; print(torch.cuda.get_device_name())'
           echo "PYTHON=$python" >> "$GITHUB_ENV"
       - run: make test
