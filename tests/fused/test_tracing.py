@@ -69,12 +69,30 @@ def test_edges_whose_number_depends_on_data():
     torch.testing.assert_close(found, with_gradients(without_loops(written_out), *arguments))
 
 
-def test_compiled_layers_share_their_sorts(launches):
+@pytest.mark.parametrize("are_views", [False, True])
+def test_compiled_layers_share_their_sorts(are_views, launches):
     def layers(x, src, dst, size, weight, _):
-        return gather_reduce(gather_reduce(x, src, dst, size, weight), src, dst, size, weight)
+        edges = torch.stack([src, dst]) if are_views else (src, dst)
+        for _ in range(2):
+            x = gather_reduce(x, edges[0], edges[1], size, weight)
+        return x
 
     with_gradients(torch.compile(layers, backend="aot_eager", fullgraph=True), *graph(nodes=9))
     assert launches.kernels.count("gems_rank_sort_kernel") == 2
+
+
+def test_a_compiled_index_that_is_rewritten_is_sorted_again():
+    def twice(function):
+        def layers(x, src, dst, size, weight, _):
+            edges = torch.stack([src, dst])
+            first = function(x.detach(), src, edges[1], size)
+            edges[1] = src
+            return first + function(x, src, edges[1], size, weight)
+
+        return layers
+
+    compiled, arguments = torch.compile(twice(gather_reduce), backend="aot_eager", fullgraph=True), graph(nodes=9)
+    torch.testing.assert_close(with_gradients(compiled, *arguments), with_gradients(twice(written_out), *arguments))
 
 
 @pytest.mark.usefixtures("with_smem")

@@ -14,6 +14,7 @@ from ..kernels.common.dtypes import computed_in
 from ..ops._common.combining import EXTREMES
 from ..ops._common.shared_sorts import shared_sort, sharing_pays
 from ..runtime.compat.tensors import is_subclass_like, is_transforming
+from ..runtime.compat.traces import once_in_a_trace
 from . import _primitives, _unfused
 
 
@@ -31,7 +32,9 @@ NO_TIES = Ties()
 
 
 def sorted_edges(index: Tensor, size: int) -> Tensor:
-    if is_subclass_like(index) or not sharing_pays(index, index.numel()):
+    if is_subclass_like(index):
+        return once_in_a_trace(_primitives.sorted_edges, index, size)
+    if not sharing_pays(index, index.numel()):
         return _primitives.sorted_edges(index, size)
     return _primitives.sort(index, size, shared_sort)
 
