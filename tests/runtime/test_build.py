@@ -1,5 +1,6 @@
 """No call waits for executor.cpp to be built, and none needs it."""
 
+import hashlib
 import logging
 
 import pytest
@@ -80,16 +81,34 @@ def test_calls_run_during_a_slow_build_and_move_to_its_result(tmp_path):
     assert "could not build" not in run_python(str(tmp_path), script=PROGRAM + script, CXX=slow_compiler).stderr
 
 
-@pytest.mark.parametrize("fault", ["no compiler", "a corrupt library", "an unwritable cache"])
+DAMAGES = {
+    "cut in half": lambda whole: whole[: len(whole) // 2],
+    "zeros inside": lambda whole: whole[:4096] + bytes(4096) + whole[8192:],
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_a_damaged_executor_is_built_again(damage, tmp_path):
+    (tmp_path / "executor.so").write_bytes(DAMAGES[damage](build._target().read_bytes()))
+    script = """
+    assert native.load(60)
+    with flag_gems.use_gems():
+        step()
+    """
+    done = run_python(str(tmp_path), script=PROGRAM + script, CXX=f"sh -c 'cp {build._target()} built'", **UNMEASURED)
+    assert "could not build" not in done.stderr
+
+
+@pytest.mark.parametrize("fault", ["no compiler", "a foreign library", "an unwritable cache"])
 def test_a_warning_names_what_is_in_the_way(fault, tmp_path, monkeypatch, caplog):
     target = tmp_path / "cache" / "executor.so"
     monkeypatch.setattr(build, "_target", lambda: target)
     if fault == "no compiler":
         monkeypatch.setenv("PATH", str(tmp_path))
         monkeypatch.delenv("CXX", raising=False)
-    elif fault == "a corrupt library":
+    elif fault == "a foreign library":
         target.parent.mkdir()
-        target.write_text("cut short")
+        target.write_text("whole" + hashlib.sha256(b"whole").hexdigest())
     else:
         target.parent.touch()
     attempt = build.Build()

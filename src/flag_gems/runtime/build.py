@@ -18,7 +18,12 @@ import triton
 SOURCE = Path(__file__).with_name("compat") / "executor.cpp"
 POLL_SECONDS = 0.05
 # The shell leaves the compiler running on its own, so that a short program still fills the cache for the next.
-SCRIPT = '{ "$@" -o built >log 2>&1 && mv built "$0" && rm -r "$PWD" || mv log failed; } </dev/null >/dev/null 2>&1 &'
+# The library ends in its own checksum, because loading a damaged one can kill the process.
+SCRIPT = """{
+    { "$@" -o built && sum=$(sha256sum <built) && printf %.64s "$sum" >>built && mv built "$0"; } >log 2>&1 &&
+    rm -r "$PWD" || mv log failed
+} </dev/null >/dev/null 2>&1 &"""
+CHECKSUM_BYTES = 64
 
 _logger = logging.getLogger(__name__)
 
@@ -51,7 +56,7 @@ class Build:
     def _advance(self) -> None:
         if self._folder is None:
             self._target = _target()
-        if self._target.exists():
+        if _is_whole(self._target):
             try:
                 self.library, self.is_running = ctypes.PyDLL(str(self._target)), False
             except OSError:
@@ -68,6 +73,13 @@ class Build:
             raise OSError(
                 next((line for line in lines if "error" in line), lines[-1] if lines else "the compiler failed")
             )
+        elif not (self._folder.exists() or _is_whole(self._target)):
+            raise OSError(f"{self._target} was damaged or removed as soon as it was built")
+
+
+def _is_whole(library: Path) -> bool:
+    content = library.read_bytes() if library.exists() else b""
+    return hashlib.sha256(content[:-CHECKSUM_BYTES]).hexdigest().encode() == content[-CHECKSUM_BYTES:]
 
 
 def _compiler() -> list[str]:
