@@ -3,9 +3,12 @@
 import argparse
 import atexit
 import os
-import runpy
+import pkgutil
 import subprocess
 import sys
+import types
+from pathlib import Path
+from typing import Any
 
 from .dispatch.contexts import enable, report
 from .runtime import device
@@ -30,10 +33,26 @@ def _run(script: str, arguments: list[str]) -> None:
     sys.argv = [script, *arguments]
     if not getattr(sys.flags, "safe_path", False):  # or else Python has put the working directory there
         sys.path[0] = os.path.dirname(os.path.realpath(script))
+    main = types.ModuleType("__main__")
+    code = _code_of(script, main)
+    # For good, unlike under runpy: pickle looks the script's classes up there, also from threads and exit handlers.
+    sys.modules["__main__"] = main
     # After the script's threads, its own exit handlers and any traceback.
     atexit.register(lambda: print(f"\n{report()}"))
     enable()
-    runpy.run_path(script, run_name="__main__")
+    exec(code, vars(main))
+
+
+def _code_of(script: str, main: types.ModuleType) -> types.CodeType:
+    """Of a file, or of the `__main__.py` in a folder or an archive. `main` learns where it comes from."""
+    if finder := pkgutil.get_importer(script):
+        spec: Any = finder.find_spec("__main__") or sys.exit(f"cannot find __main__.py in {script}")
+        sys.path.insert(0, script)
+        main.__spec__, main.__loader__, main.__file__ = spec, spec.loader, spec.origin
+        return spec.loader.get_code("__main__")
+    main.__file__ = os.path.abspath(script)
+    with open(script, "rb") as file:
+        return pkgutil.read_code(file) or compile(Path(script).read_bytes(), main.__file__, "exec")
 
 
 def _demo() -> int:

@@ -31,3 +31,25 @@ def test_a_missing_script_is_named():
     done = run_python("-m", "flag_gems", "run", "missing.py", check=False)
     assert (done.returncode, done.stdout) == (2, "")
     assert "cannot open missing.py" in done.stderr
+
+
+LATE_SAVER = """
+import atexit, pathlib, pickle, sys, threading
+
+class Saved:
+    pass
+
+def save(name):
+    (pathlib.Path(sys.argv[1]) / name).write_bytes(pickle.dumps(Saved()))
+
+atexit.register(save, "at exit")
+threading.Thread(target=lambda: (threading.main_thread().join(), save("by a thread"))).start()
+"""
+
+
+@pytest.mark.parametrize("is_folder", [False, True])
+def test_a_script_pickles_its_own_class_after_its_last_line(is_folder, tmp_path):
+    (script := tmp_path / "__main__.py").write_text(LATE_SAVER)
+    run_python("-m", "flag_gems", "run", str(tmp_path if is_folder else script), str(tmp_path))
+    for name in "at exit", "by a thread":
+        assert b"Saved" in (tmp_path / name).read_bytes()
