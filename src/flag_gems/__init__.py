@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from . import derivatives as _derivatives  # noqa: F401
 from . import fused, modules, ops, runtime, testing, utils
 from . import patches as _patches  # noqa: F401
 from . import registry as _registry

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .ops._common import block_repairs, compressed, edges, sampled_blocks
-from .ops._common.factors import new_product
+from .ops._common import compressed, edges, repairs, sampled_blocks
+from .ops._common.factors import spmm
 from .ops.bsr import addmm, addmm_, addmv, baddbmm, baddbmm_, bmm, linear, matmul, mm
 from .ops.coo import coalesce, sparse_add, sparse_mask
 from .ops.csr import _sparse_mm_reduce_impl, _sparse_mm_reduce_impl_backward, sparse_sampled_addmm
@@ -31,7 +31,6 @@ from .ops.put import put, put_
 from .ops.scatter import scatter, scatter_, scatter_add, scatter_add_
 from .ops.scatter_reduce import scatter_reduce, scatter_reduce_
 from .ops.take import take
-from .runtime.arguments import BLOCK_LAYOUTS
 from .runtime.device import device
 from .runtime.entries import Shortcut
 from .runtime.toolchain import refusing_failed_builds
@@ -48,9 +47,8 @@ class Row(NamedTuple):
     overload: str
     function: Callable[..., Any]
     dispatch_keys: tuple[str, ...] = BACKEND
-    skips_autograd: bool = False  # a composite whose function does its own differentiation
+    skips_autograd: bool = False  # a composite that has a derivative of ours
     layouts: tuple[torch.layout, ...] = ()  # if given, a call passes by unless a tensor has one of these
-    needs_history: bool = False  # see `Entry`
 
     @property
     def is_planned(self) -> bool:
@@ -142,7 +140,7 @@ REGISTRY = (*PLANNED, *PLAIN)
 
 # Only contexts reach these. They take or return sparse tensors, for which samples and exports have no form.
 UNPUBLISHED_PLANNED = (
-    Row("addmv.out", addmv, SPARSE, layouts=BLOCK_LAYOUTS),
+    Row("addmv.out", addmv, SPARSE),
     Row("_coalesce", coalesce, COO),
     Row("sparse_mask", sparse_mask, COO, layouts=(torch.strided,)),
     Row("add.out", sparse_add, COO, layouts=(torch.strided,)),
@@ -155,20 +153,13 @@ UNPUBLISHED = (
 )
 OVERRIDDEN = (*REGISTRY, *UNPUBLISHED)
 
-
-def _sampling(*names: str) -> list[Row]:
-    return [
-        Row(name, block_repairs.sampling(name), AUTOGRAD, layouts=BLOCK_LAYOUTS, needs_history=True) for name in names
-    ]
-
-
 # Each is on while the operator that it stands under is. A cast to a sparse layout reaches the sparse key.
 REPAIRS = {
-    "mm": [Row("_to_copy", block_repairs.dense_gradient_of_a_cast, SPARSE, layouts=(torch.strided,)), *_sampling("mm")],
-    "addmm": [Row("_sparse_addmm", block_repairs.sparse_addmm, AUTOGRAD, layouts=BLOCK_LAYOUTS), *_sampling("addmm")],
-    "addmv": _sampling("mv", "addmv", "addmv_"),
-    **{name: _sampling(name) for name in ("addmm_", "bmm", "baddbmm", "baddbmm_")},
-    "sparse_sampled_addmm": [Row("sparse_sampled_addmm", block_repairs.sampled_addmm, AUTOGRAD, layouts=BLOCK_LAYOUTS)],
+    "mm": [
+        Row("_to_copy", repairs.dense_gradient_of_a_cast, SPARSE, layouts=(torch.strided,)),
+        Row("sparse_mask", repairs.gradient_in_stored_order, SPARSE, layouts=(torch.strided,)),
+    ],
+    "embedding": [Row("embedding_renorm_", repairs.renorm_of_a_strided_table)],
 }
 
 # Further names for filters and reports, each with the operators whose exclusion turns it off too.
@@ -181,9 +172,9 @@ EXTENSIONS = {
     "torch_geometric": {"index_select", "scatter_add_", "scatter_reduce_"},
 }
 
-# These serve callers in Python: `matmul`, `linear`, the unpublished operators, and the sorts of `fused`.
+# These serve callers in Python: sparse products' derivatives, the unpublished operators, and the sorts of `fused`.
 SHORTCUTS = (
-    Shortcut(new_product, "(str name, Tensor left, Tensor right, Tensor? bias) -> Tensor", *SPARSE),
+    Shortcut(spmm, "(Tensor left, Tensor right, Scalar alpha) -> Tensor", *SPARSE),
     Shortcut(compressed.sampled_dots, compressed.SAMPLED, *SPARSE),
     Shortcut(compressed.reduced_rows, compressed.REDUCED, *SPARSE),
     Shortcut(sampled_blocks.sampled_blocks, f"({sampled_blocks.SAMPLED}) -> Tensor", *SPARSE),

@@ -274,3 +274,18 @@ def test_calls_by_name_trace_without_a_break():
     torch.testing.assert_close(
         results(torch.compile(function, backend="aot_eager", fullgraph=True), *given), results(function, *given)
     )
+
+
+@pytest.mark.parametrize("inside", ["forward", "backward"])
+def test_a_compiled_layer_in_a_checkpoint_across_the_contexts_edge(inside, graphs):
+    def layer(x, weight, edges):
+        return torch.zeros_like(x).index_add(0, edges[1], x[edges[0]] * weight[..., None])
+
+    (x, weight, edges), compiled = arguments(), torch.compile(layer, fullgraph=True)
+    leaves = x.requires_grad_(), weight.requires_grad_()
+    with flag_gems.use_gems(exclude=[] if inside == "forward" else ["torch_compile"]):
+        loss = checkpoint(compiled, x, weight, edges, use_reentrant=False).square().sum()
+    with flag_gems.use_gems(exclude=[] if inside == "backward" else ["torch_compile"]):
+        found = torch.autograd.grad(loss, leaves)
+    torch.testing.assert_close(found, torch.autograd.grad(layer(x, weight, edges).square().sum(), leaves))
+    assert bool(count(graphs, "reduced_edges")) == (inside == "forward")

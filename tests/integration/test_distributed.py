@@ -24,4 +24,4 @@ def test_two_ranks_match_one_process(tmp_path):
         **on_cpu,
         **UNMEASURED,
     )
-    assert done.stdout.count("matches on rank") == 10
+    assert done.stdout.count("matches on rank") == 12

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -40,6 +41,36 @@ def train(model, tokens):
     return [p.full_tensor() if isinstance(p, DTensor) else p for p in model.parameters()]
 
 
+def pruned(seed, sparsity=0.5):
+    torch.manual_seed(seed)
+    return flag_gems.modules.BlockSparseLinear.from_dense(nn.Linear(16, 16, False, flag_gems.device), 4, sparsity)
+
+
+def check_patterns(rank, mesh):
+    x, ddp = torch.eye(16, device=flag_gems.device), nn.parallel.DistributedDataParallel
+    for wrap in ddp, lambda layer: ddp(layer, broadcast_buffers=False), lambda layer: fully_shard(layer, mesh=mesh):
+        torch.testing.assert_close(wrap(pruned(seed=rank))(x), pruned(seed=0)(x))
+        with pytest.raises(RuntimeError, match="pruned a BlockSparseLinear differently"):
+            wrap(pruned(seed=0, sparsity=0.25 * (1 + rank)))
+
+    sharded = fully_shard(pruned(seed=0), mesh=mesh)
+    sharded.load_state_dict(fully_shard(pruned(seed=1), mesh=mesh).state_dict())
+    with pytest.raises(RuntimeError, match="before calling fully_shard"):
+        sharded.load_state_dict(pruned(seed=2).state_dict())
+    torch.testing.assert_close(sharded(x), pruned(seed=1)(x))
+
+    wrapper = ddp(layer := pruned(seed=0))
+    layer.load_state_dict(pruned(seed=1).state_dict())
+    with pytest.raises(RuntimeError, match="Delete that wrapper"):
+        layer.load_state_dict(pruned(seed=2, sparsity=0.25).state_dict())
+    wrapper(x * rank).sum().backward()
+    torch.testing.assert_close(layer.values.grad, torch.full_like(layer.values, 0.5))
+    torch.testing.assert_close(layer(x), pruned(seed=1)(x))
+    del wrapper
+    layer.load_state_dict(pruned(seed=2, sparsity=0.25).state_dict())
+    print(f"every pattern matches on rank {rank}", flush=True)
+
+
 def main():
     distributed.init_process_group("nccl" if flag_gems.device == "cuda" else "gloo")
     rank, mesh = distributed.get_rank(), init_device_mesh(flag_gems.device, (2,))
@@ -71,6 +102,7 @@ def main():
     torch.testing.assert_close(found, expected)
     assert {"block_sparse_linear", "sparse_add"} <= gems.report().keys()
     print(f"sparse DDP matches on rank {rank}", flush=True)
+    check_patterns(rank, mesh)
     distributed.destroy_process_group()
 
 

@@ -110,6 +110,9 @@ def reduce_edges(dtype):
     edges.dotted_edges(x, x, index, index, by_dst, *ties)
     sparse = torch.sparse_csr_tensor(index[:10], index, weight[:, 0].contiguous(), (9, 9), check_invariants=False)
     ops.addmm(x.flatten(1), sparse.t(), x.flatten(1), beta=2, alpha=2)
+    compressed.sampled_dots(sparse, x.flatten(1), x.flatten(1).t(), 2, 2, False)
+    if dtype == torch.bfloat16:  # one pattern for each batch of factors
+        compressed.sampled_dots(sparse, x.movedim(1, 0), x.movedim(0, 2), 0, 1, False)
     compressed.reduced_rows(sparse, x.flatten(1), "amax", dtype == torch.float32)
 
 

@@ -135,7 +135,7 @@ def outcome(call):
         ("torch.sparse_bsr @ torch.sparse_bsr", lambda s, d: s @ s),
         ("a torch.sparse_bsr input or out", lambda s, d: torch.addmm(s, s, d)),
         ("a sparse tensor with dense dimensions", lambda s, d: torch.mm(d[..., None].to_sparse_bsr((4, 4), 1), d)),
-        ("torch.sparse_csr @ torch.strided", lambda s, d: torch.bmm(d[None].to_sparse_csr(), d[None], out=d[None])),
+        ("a sparse tensor with dense dimensions", lambda s, d: torch.mm(d[..., None].to_sparse_csr(1), d)),
     ],
 )
 def test_forms_that_we_lack_behave_as_native(reason, call):

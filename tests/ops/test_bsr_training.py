@@ -155,7 +155,7 @@ def test_the_values_of_a_batch(way, autocast, launches):
             result = function(with_values(sparse, values), x)
         loss_of(result).backward()
     gems_assert_equal(exact(with_values(sparse, values.grad)), reference(function, sparse, x)[1] * mask_of(sparse))
-    assert (SAMPLED in launches.kernels) == (way != "broadcast")
+    assert SAMPLED in launches.kernels
 
 
 def test_a_leaf_under_autocast_trains_after_the_context_has_closed():

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
 
 import flag_gems
 from flag_gems.ops import csr
@@ -269,3 +270,101 @@ def test_a_large_matrix_with_one_full_row(layout):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     gems_assert_equal(found, exactly(torch.mm, full, dense))
+
+
+def half(*rows):
+    return torch.tensor(rows, dtype=torch.float16, device=DEVICE)
+
+
+@pytest.mark.parametrize("layout", [CSR, CSC, torch.sparse_bsr, torch.sparse_bsc], ids=str)
+@pytest.mark.sanitize
+def test_fp16_is_scaled_before_it_is_rounded(layout):
+    def sparse(*rows):
+        return half(*rows).to_sparse(layout=layout, blocksize=None if layout in (CSR, CSC) else (1, 1))
+
+    assert ours(torch.addmm, half([40000], [3]), sparse([1], [0]), half([-60000]), beta=2).tolist() == [[20000], [6]]
+    assert ours(torch.addmm, half([40000]), half([-60000]), sparse([1]), beta=2).item() == 20000
+    assert ours(torch.addmv, half(40000), sparse([1]), half(-60000), beta=2).item() == 20000
+    for beta, alpha, expected in (0, 0.01, 900), (-2, 1, 10000):
+        found = ours(torch.sparse.sampled_addmm, sparse([40000]), half([300]), half([300]), beta=beta, alpha=alpha)
+        assert found.values().item() == expected
+    x = half([1]).requires_grad_()
+    ours(torch.addmm, half([0]), sparse([300]), x, alpha=0.01).backward(half([300]))
+    assert x.grad.item() == 900
+
+
+@pytest.mark.parametrize("way", ["ours", "pytorch's node", "gather_reduce"])
+def test_the_gradient_of_a_long_fp16_mean(way):
+    weights, x = half([1024] * 4096), half(*[[1]] * 4096).requires_grad_()
+    edges, sparse, grad = torch.arange(4096, device=DEVICE), weights.to_sparse_csr(), half([1e-4])
+    with flag_gems.use_gems(strict=True):
+        if way == "pytorch's node":
+            backward = torch.ops.aten._sparse_mm_reduce_impl_backward
+            x.grad = backward(sparse, grad, x.detach(), "mean", edges[:0], [False, True])[1]
+        elif way == "ours":
+            torch.sparse.mm(sparse, x, "mean").backward(grad)
+        else:
+            flag_gems.fused.gather_reduce(x, edges, edges * 0, 1, weights[0], "mean").backward(grad)
+    torch.testing.assert_close(x.grad, torch.full_like(x, 2.5e-5), atol=0, rtol=3e-3)
+
+
+@pytest.mark.parametrize("reduce", REDUCTIONS)
+def test_a_reduction_under_a_dispatch_mode(reduce):
+    arguments = matrix(9, 13), data((13, 4)), data((9, 4)), reduce
+    with FlopCounterMode(display=False):
+        found = ours(reduced, *arguments)
+    torch.testing.assert_close(found, ours(reduced, *arguments))
+
+
+@pytest.mark.parametrize("product", [torch.mv, torch.matmul, lambda a, v: torch.addmv(v[:4], a, v)])
+def test_a_product_with_a_vector_repeats_its_bits_in_deterministic_mode(product):
+    columns = 20_000 if DEVICE == "cuda" else 200
+    sparse, vector = torch.randn(4, columns, device=DEVICE).to_sparse_csr(), torch.randn(columns, device=DEVICE)
+    with flag_gems.use_gems() as gems, determinism(True):
+        found = [product(sparse, vector) for _ in range(20 if DEVICE == "cuda" else 1)]
+    assert gems.report() == {"addmv": {"gems": len(found), "native": 0, "reasons": {}}}
+    assert len(torch.stack(found).unique(dim=0)) == 1
+    torch.testing.assert_close(found[0], exactly(product, sparse, vector), atol=1e-3, rtol=1e-5)
+    with flag_gems.use_gems() as gems:
+        product(sparse, vector)
+    assert gems.report()["addmv"]["reasons"] == {compressed.SLOWER: 1}
+
+
+def batch_of(batch, rows, columns, layout):
+    """Each matrix has a pattern of its own, with as many elements."""
+    order = torch.rand(*batch, rows * columns, device=DEVICE).argsort().view(*batch, rows, columns)
+    return ((data(order.shape).abs() + 1) * (order < rows * columns // 2)).to_sparse(layout=layout)
+
+
+@pytest.mark.parametrize("layout", [CSR, CSC], ids=str)
+@pytest.mark.parametrize(
+    ("own", "other"),
+    [((), (2,)), ((), (0,)), ((), (2, 3)), ((2,), (2,)), ((2,), ()), ((2, 1), (3,)), ((3,), (2, 1)), ((1,), (2,))],
+    ids=str,
+)
+@pytest.mark.sanitize
+def test_batches(layout, own, other):
+    """pytorch 14489 and 105548."""
+    sparse = batch_of(own, 5, 6, layout)
+    for factors in (sparse, data((*other, 6, 3))), (data((*other, 5, 3)).mT, sparse), (sparse, data((6,))):
+        found = ours(torch.matmul, *factors)
+        gems_assert_equal(found, exactly(torch.matmul, *factors))
+        assert found.is_contiguous()
+
+
+@pytest.mark.parametrize("layout", [CSR, CSC], ids=str)
+@pytest.mark.parametrize(("own", "terms"), [((), 3), ((2, 3), 3), ((), 0)], ids=str)
+@pytest.mark.sanitize
+def test_batches_of_sampled_products(layout, own, terms):
+    sparse, left, right = batch_of(own, 5, 6, layout), data((2, 3, 5, terms)), data((2, 3, terms, 6))
+    found = ours(torch.sparse.sampled_addmm, sparse, left, right, beta=2, alpha=3)
+    gems_assert_equal(found.to_dense(), (2 * sparse.to_dense() + 3 * left @ right) * sparse.to_dense().sign())
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="an assert ends a GPU's context")
+@pytest.mark.parametrize(("offsets", "indices"), [([[0, 1], [0, 1]], [[2], [0]]), ([[0, 0], [0, 1]], [[0], [0]])])
+@pytest.mark.usefixtures("in_python")
+def test_a_broken_pattern_does_not_reach_into_the_next_matrix(offsets, indices):
+    sparse = torch.sparse_csr_tensor(offsets, indices, data((2, 1)), (2, 1, 2), check_invariants=False)
+    with pytest.raises((IndexError, RuntimeError), match=r"out of bounds|must rise"):
+        ours(torch.matmul, sparse, data((2, 2, 3)))

@@ -103,3 +103,14 @@ def test_peak_memory_is_no_higher_than_natives(read, rows, width, count):
     native = peak()
     with flag_gems.use_gems(strict=True):
         assert peak() <= native
+
+
+@pytest.mark.parametrize("lookup", [torch.nn.functional.embedding, torch.nn.functional.embedding_bag])
+@pytest.mark.parametrize("view", [lambda memory: memory[:, ::2], lambda memory: memory.t(), lambda memory: memory[::2]])
+def test_max_norm_changes_only_the_chosen_rows_of_a_strided_table(lookup, view):
+    memory, ids = torch.randn(8, 8, device=DEVICE), torch.tensor([[1, 3], [3, 0]], device=DEVICE)
+    expected = memory.clone()
+    view(expected)[[0, 1, 3]] = view(expected)[[0, 1, 3]].renorm(2, 0, 0.5)
+    with flag_gems.use_gems(strict=True):
+        found = lookup(ids, view(memory), max_norm=0.5)
+    torch.testing.assert_close((memory, found), (expected, lookup(ids, view(expected))))

@@ -1,11 +1,13 @@
 """The adapter of PyTorch Geometric: which layers it fuses, and that every layer computes what it did."""
 
+import contextlib
 import copy
 import inspect
 import threading
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import flag_gems
 from flag_gems.patches import _torch_geometric as adapter
@@ -248,3 +250,46 @@ def test_the_library_may_be_imported_inside_the_context():
         print(SimpleConv()(x, edges)[0, 0].item(), flag_gems.report()["torch_geometric"]["gems"])
     """
     assert run_python(script=script).stdout.split() == ["5.0", "1"]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("inside", ["forward", "backward"])
+def test_a_checkpoint_across_the_contexts_edge(inside, reentrant, launches):
+    (x, edges), layer, before = graph(), pyg.GCNConv(WIDTH, WIDTH).to(DEVICE, torch.float64), patched()
+    expected = torch.autograd.grad(layer(x.requires_grad_(), edges).square().sum(), x)[0]
+    with flag_gems.use_gems() if inside == "forward" else contextlib.nullcontext():
+        loss = checkpoint(layer, x, edges, use_reentrant=reentrant).square().sum()
+    launches.clear()
+    with flag_gems.use_gems() if inside == "backward" else contextlib.nullcontext():
+        loss.backward()
+    torch.testing.assert_close(x.grad, expected)
+    is_fused = inside == "forward" or reentrant
+    assert launches.kernels.count("gems_list_edges_kernel") == 2 * is_fused  # the recomputation, and the gradient
+    assert patched() == before
+
+
+def test_a_checkpoint_keeps_its_choice_while_another_thread_closes_a_context():
+    (x, edges), layer = graph(), pyg.GCNConv(WIDTH, WIDTH).to(DEVICE, torch.float64)
+    expected = torch.autograd.grad(layer(layer(x.requires_grad_(), edges), edges).sum(), x)
+
+    def layers(x):
+        x = layer(x, edges)
+        (other := threading.Thread(target=flag_gems.disable)).start()
+        other.join()
+        return layer(x, edges)
+
+    flag_gems.enable()
+    torch.testing.assert_close(torch.autograd.grad(checkpoint(layers, x, use_reentrant=False).sum(), x), expected)
+
+
+@pytest.mark.parametrize("aggr", ["sum", "max"])
+def test_a_residual_may_be_added_in_place(aggr):
+    class Residual(pyg.APPNP):
+        def forward(self, x, edges):
+            h = x * 1
+            h += super().forward(h, edges, self.weight)
+            return h
+
+    layer = Residual(2, 0.5, normalize=False, aggr=aggr)
+    layer.weight = torch.nn.Parameter(torch.randn(30))
+    assert fused_calls(layer, *graph()) == 2

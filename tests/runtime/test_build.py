@@ -37,7 +37,6 @@ def test_python_runs_every_call_with_one_warning_if_the_build_fails(tmp_path):
         with flag_gems.use_gems() as gems:
             step()
             assert native.load(60) is None
-            assert not any(entry.needs_history for entry in contexts._overrides.entries._in_python)
             values = sparse.values().clone().requires_grad_()
             trained = torch.sparse_bsr_tensor(sparse.crow_indices(), sparse.col_indices(), values, sparse.shape)
             torch.mm(trained, x.detach()[:, None]).sum().backward()

@@ -1,12 +1,13 @@
 """`use_gems`, `enable` and their friends: who wants which operators, and for how long."""
 
 import functools
+import itertools
 import os
 import threading
 import time
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import ContextDecorator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ContextDecorator, contextmanager
 from typing import Any
 
 from ..registry import NAMES, REGISTRY
@@ -16,7 +17,8 @@ from ..runtime.compat import dispatcher
 from .adapters import Adapters
 from .filters import KNOWN, Filter, read_filter, select
 from .guarded_exit import GuardedExit, end_with
-from .overrides import Overrides
+from .holds import Hold, Names
+from .overrides import Derivative, Overrides
 from .recording import Recording, record_to
 from .reports import Report, Tally
 
@@ -131,7 +133,7 @@ def setup_flaggems_logging(path: LogPath = None, record: bool = True, once: bool
 def all_registered_ops() -> list[str]:
     """The names of the functions in force, or of all of them while nothing is enabled."""
     with _lock:
-        in_force = _names_in_force() if _openings else NAMES
+        in_force = _wanted_by_contexts if _openings else NAMES
     return [name for name in NAMES if name in in_force]
 
 
@@ -152,8 +154,9 @@ def is_registered() -> bool:
 
 
 def is_closed_but_usable() -> bool:
-    """Whether kernels may run, with no context to count them."""
-    return not (_openings or device.switched_off() or device.why_unavailable())
+    """Whether kernels may run, with no context to count them. A recomputation gets its forward's answer."""
+    is_inside = chosen_names() if _holds else _openings
+    return not (is_inside or device.switched_off() or device.why_unavailable())
 
 
 def is_quick_to_switch() -> bool:
@@ -178,16 +181,49 @@ def call_turned_on(name: str, operator: Callable[..., Any], args: Sequence[Any],
     """Calls `operator` with the function `name` on, whatever the contexts say."""
     if not can_run_kernels():
         return operator(*args, **kwargs)
-    call = object()
+    with holding(chosen_names() | {name}):
+        return operator(*args, **kwargs)
+
+
+def add_derivative(derivative: Derivative) -> None:
+    """Before its operator is first turned on."""
+    _overrides.derivatives.append(derivative)
+
+
+def derivative_of(overload: Any) -> Derivative:
+    return next(derivative for derivative in _overrides.derivatives if derivative.overload == overload)
+
+
+def is_on(name: str, has_saved: bool = False) -> bool:
+    """Whatever saves other tensors for the backward pass than PyTorch would must ask this first.
+
+    It must save some if PyTorch's code does, and none otherwise. `has_saved` says that PyTorch has already done so.
+    """
+    return name in chosen_names(has_saved)
+
+
+def chosen_names(has_saved: bool = False) -> Names:
+    for hold in _holds[::-1]:
+        if hold.thread == threading.get_ident():
+            return hold.chosen(has_saved)
+    return _wanted_by_contexts
+
+
+@contextmanager
+def holding(names: Names, replayed: Sequence[Names] = ()) -> Iterator[Hold]:
+    hold = Hold(next(_numbers), names, replayed)
     try:
         with _lock:
-            _called_by_name[call] = name
-            _apply()
-        return operator(*args, **kwargs)
+            _holds.append(hold)
+            if names or _openings:
+                _apply()
+        yield hold
     finally:
         with _lock:
-            _called_by_name.pop(call, None)
-            _apply()
+            if hold in _holds:
+                _holds.remove(hold)
+            if names or _openings:
+                _apply()
 
 
 class _Opening:
@@ -195,6 +231,7 @@ class _Opening:
 
     def __init__(self, context: use_gems, is_enabling: bool) -> None:
         self.context, self.is_enabling, self.thread = context, is_enabling, threading.get_ident()
+        self.number = -1 if is_enabling else next(_numbers)  # `enable` is the outermost
         self.guard: Any = None
 
 
@@ -207,10 +244,12 @@ def is_strict() -> bool:
 
 # All else follows from the next three, so `_apply` mends whatever an interrupt has left half done.
 _openings: list[_Opening] = []  # outermost first
-_called_by_name: dict[object, str] = {}  # the calls that are under way
+_holds: list[Hold] = []
 _standing_recordings: list[Recording] = []
+_wanted_by_contexts: Names = frozenset()
+_numbers = itertools.count()  # which order a thread's contexts and holds
 _enabled_tally = Tally()
-_overrides = Overrides(is_strict)
+_overrides = Overrides(is_strict, is_on)
 _lock = _overrides.entries.lock
 adapters = Adapters(_lock)
 
@@ -260,17 +299,28 @@ def _replace_enabled(context: use_gems | None) -> None:
         _apply()
 
 
-def _names_in_force() -> frozenset[str]:
+def _names_of_contexts() -> Names:
     """Each thread's innermost context decides for it, and an operator is on if any thread wants it."""
     innermost = {opening.thread: opening.context for opening in _openings}
     return frozenset().union(*(context._names for context in innermost.values()))
 
 
+def _names_with_holds() -> Names:
+    wishes = [(opening.number, opening.thread, opening.context._names) for opening in _openings]
+    wishes += [(hold.number, hold.thread, hold.names) for hold in _holds]
+    innermost = {thread: names for _, thread, names in sorted(wishes)}
+    for hold in _holds:
+        hold.note(innermost[hold.thread])
+    return frozenset().union(*innermost.values(), *[hold.names for hold in _holds if hold.replayed])
+
+
 def _apply() -> None:
-    names, recordings, strict = frozenset(_called_by_name.values()), _standing_recordings, False
+    global _wanted_by_contexts
+    _wanted_by_contexts = _names_of_contexts() if _openings else frozenset()
+    names, recordings, strict = _names_with_holds() if _holds else _wanted_by_contexts, _standing_recordings, False
     if _openings:
         contexts = [opening.context for opening in _openings]
-        names, strict = _names_in_force() | names, any(context._strict for context in contexts)
+        strict = any(context._strict for context in contexts)
         recordings = [*recordings, *[context._recording for context in contexts if context._recording]]
     record_to(recordings)
     adapters.switch(names)

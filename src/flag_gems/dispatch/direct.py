@@ -67,7 +67,13 @@ def publish(function: Callable[P, R]) -> Callable[P, R]:
             tensors = list(_tensors((*args, *kwargs.values())))
             if _are_plain(tensors, row):
                 try:
-                    return _noting_writes(implementation(*args, **kwargs), tensors)
+                    if not (row.skips_autograd and any(map(is_tracked, tensors))):
+                        return _noting_writes(implementation(*args, **kwargs), tensors)
+                    if route.overload is packet.default:
+                        positional, _ = route.arguments(args, kwargs)
+                        result = contexts.derivative_of(route.overload).function(implementation, *positional)
+                        if result is not NotImplemented:
+                            return result
                 except Exception as error:
                     if not (isinstance(error, UnsupportedError | DecomposeError) or is_rejection(error)):
                         raise

@@ -2,13 +2,16 @@
 
 import contextvars
 import ctypes
+import dataclasses
 import functools
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..registry import BACKEND, OVERRIDDEN, REPAIRS, SHORTCUTS, Row
+from ..runtime.arguments import COMPRESSED_LAYOUTS
 from ..runtime.compat import dispatcher
+from ..runtime.compat.tensors import is_tracked
 from ..runtime.entries import IN_PYTHON, OFF, ON, Entries, Entry
 from ..runtime.fallback import (
     REJECTED,
@@ -38,13 +41,25 @@ def count_fallback(name: str, reason: UnsupportedError, strict: bool) -> None:
     counts.count((name, str(reason)))
 
 
+class Derivative(NamedTuple):
+    """Takes an overload's calls that autograd tracks and that have a compressed tensor, while `name` is on."""
+
+    name: str
+    overload: Any
+    key: str
+    # Takes what computes the result without autograd, and the arguments. NotImplemented leaves the call to PyTorch's.
+    function: Callable[..., Any]
+    has_saved: bool = False  # whether PyTorch's own node has been made by then
+
+
 class Overrides:
     """Process-wide, since a backward pass runs on autograd's own threads. The caller holds `entries.lock` to switch."""
 
-    def __init__(self, is_strict: Callable[[], bool]) -> None:
+    def __init__(self, is_strict: Callable[[], bool], is_on: Callable[[str, bool], bool]) -> None:
         self.entries = Entries(SHORTCUTS)
         self.registered: frozenset[str] = frozenset()
-        self._is_strict = is_strict
+        self.derivatives: list[Derivative] = []
+        self._is_strict, self._is_on = is_strict, is_on
         self._on: tuple[frozenset[str], int] | None = frozenset(), ON  # None if a switch was interrupted
         self._switches = {name: ctypes.c_int64() for name in NAMES}
         self._is_lenient = ctypes.c_int64(1)
@@ -81,14 +96,29 @@ class Overrides:
 
     def _new_entries(self, name: str) -> list[Entry]:
         own = [entry for row in OVERRIDDEN if row.function.__name__ == name for entry in self._entries_for(row)]
-        return own + [self._repair(row, name) for row in REPAIRS.get(name, ())]
+        own += [self._repair(row, name) for row in REPAIRS.get(name, ())]
+        entries = {(entry.overload, entry.key): entry for entry in own}
+        for derivative in (derivative for derivative in self.derivatives if derivative.name == name):
+            place = derivative.overload, derivative.key
+            passing = Entry(*place, lambda *_, **__: NotImplemented, self._switches[name], None, COMPRESSED_LAYOUTS)
+            entries[place] = self._with_derivative(entries.get(place, passing), derivative)
+        return list(entries.values())
+
+    def _with_derivative(self, entry: Any, derivative: Derivative) -> Entry:
+        def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+            result = NotImplemented
+            if any(map(is_tracked, args)) and self._is_on(derivative.name, derivative.has_saved):
+                result = derivative.function(derivative.overload, *args, **kwargs)
+            return entry.kernel(keyset, *args, **kwargs) if result is NotImplemented else result
+
+        return dataclasses.replace(entry, kernel=kernel, has_derivative=True)
 
     def _repair(self, row: Row, name: str) -> Entry:
         def repair(_keyset: Any, *args: Any, **kwargs: Any) -> Any:
             return row.function(*args, **kwargs)
 
         overload, (key,) = dispatcher.overload_named(row.overload), row.dispatch_keys
-        return Entry(overload, key, repair, self._switches[name], None, row.layouts, row.needs_history)
+        return Entry(overload, key, repair, self._switches[name], None, row.layouts)
 
     def _call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         try:

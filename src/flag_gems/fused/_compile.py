@@ -10,6 +10,8 @@ from ..runtime.device import INTERPRETED
 from ..runtime.imports import when_imported
 from . import _rewriting
 
+NAME = "torch_compile"
+
 
 def _rewrite(graph: torch.fx.Graph) -> None:
     if contexts.can_run_kernels():
@@ -21,6 +23,7 @@ def _settings() -> tuple[bool, ...]:
 
 
 def install() -> None:
-    rewriting = dynamo.Rewriting(_rewrite, sorted(Path(__file__).parent.glob("*.py")), _settings)
-    contexts.adapters.add("torch_compile", dynamo.MODULE, rewriting.switch)
+    files = sorted(Path(__file__).parent.glob("*.py"))
+    rewriting = dynamo.Rewriting(_rewrite, files, _settings, lambda: contexts.is_on(NAME))
+    contexts.adapters.add(NAME, dynamo.MODULE, rewriting.switch)
     when_imported(dynamo.MODULE, lambda: rewriting.register("flag_gems"))

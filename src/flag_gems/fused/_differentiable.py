@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..dispatch.primitives import differentiable
-from ..kernels.common.dtypes import computed_in
+from ..kernels.common.dtypes import computed_in, divided_in
 from ..ops._common.combining import EXTREMES
 from ..ops._common.shared_sorts import shared_sort, sharing_pays
 from ..runtime.compat.tensors import is_subclass_like, is_transforming
@@ -58,14 +58,16 @@ def _save_reduction(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     if ctx.reduce in EXTREMES:
         ties = [x, weight, output, None]
     ctx.nodes = x.shape[0]
-    ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight, src, dst, *ties)
+    wants_x, wants_weight, *_ = ctx.needs_input_grad
+    ctx.save_for_backward(x if wants_weight else None, weight if wants_x else None, src, dst, *ties)
 
 
 def _reduction_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, src, dst, *saved = ctx.saved_tensors
     ties = Ties(*[tensor if tensor is None else tensor.detach() for tensor in saved])
     if ctx.reduce != "sum":
-        grad = (grad / _sharers(grad, src, dst, ctx.nodes, ties)).to(grad.dtype)
+        grad = (grad / _sharers(grad, src, dst, ctx.nodes, ties)).to(divided_in(grad.dtype))
+        x, weight = (tensor if tensor is None else tensor.to(grad.dtype) for tensor in (x, weight))
     to_x = reduce_edges(grad, weight, dst, src, ctx.nodes, ties=ties.reversed()) if ctx.needs_input_grad[0] else None
     to_weight = dot_edges(x, grad, src, dst, ties) if ctx.needs_input_grad[1] else None
     return to_x, to_weight, *[None] * 9

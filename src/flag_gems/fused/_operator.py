@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..dispatch.primitives import LIBRARY
 from ..ops._common.checks import check_index_dtype, check_same_device
+from ..ops._common.combining import EXTREMES
 from ..ops._common.edges import NAME
 from ._differentiable import reduce_edges
 from ._primitives import by_heads
@@ -39,7 +40,17 @@ def decomposition(
         axes = _weighted_axes(x, weight, src.shape[0])
         dtype = torch.promote_types(x.dtype, weight.dtype)
         x, weight = x.to(dtype), weight.to(dtype).reshape(src.shape[0], math.prod(features[:axes]))
+    if torch.is_grad_enabled():
+        x, weight = _as_saved(x, weight, reduce)
     return reduce_edges(by_heads(x, axes), weight, src, dst, size, reduce).view(size, *features)
+
+
+def _as_saved(x: Tensor, weight: Tensor | None, reduce: str) -> tuple[Tensor, Tensor | None]:
+    """Copies what our gradient needs and that of `weight * x[src]` does not, since the caller may go on to edit it."""
+    trains_weight = weight is not None and weight.requires_grad
+    if reduce in EXTREMES and weight is not None and trains_weight and not x.requires_grad:
+        weight = weight.clone()
+    return x.clone() if trains_weight or (reduce in EXTREMES and x.requires_grad) else x, weight
 
 
 def _check(x: Tensor, src: Tensor, dst: Tensor, size: int, weight: Tensor | None, reduce: str) -> None:

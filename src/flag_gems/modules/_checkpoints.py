@@ -1,16 +1,22 @@
-"""What makes a stored block pattern sound."""
+"""What makes a stored block pattern sound, and how a layer makes room for one."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..ops._common.checks import INDEX_DTYPES
 from ._plain import rows_of_blocks
 
 PATTERN = "crow_indices", "col_indices"
 WEIGHT = "values", *PATTERN
+BUFFERS = *PATTERN, "size"
+
+_earlier_shapes: Any = WeakIdKeyDictionary()  # by the parameter
 
 
 def check_weight(stored: Mapping[str, Any], shape: tuple[int, int]) -> None:
@@ -44,7 +50,24 @@ def _check_pattern(offsets: Tensor, indices: Tensor, columns: int) -> None:
 
 def resize(parameter: Tensor, shape: torch.Size) -> None:
     """It stays the same object, which an optimizer may hold."""
+    _watch_optimizers()
+    _earlier_shapes[parameter] = (_earlier_shapes.get(parameter, set()) | {parameter.shape}) - {shape}
     dtype, parameter.grad = parameter.dtype, None
     # Only another dtype makes autograd forget the old shape while a graph is alive.
     parameter.data = parameter.new_empty(0, dtype=torch.float32 if dtype == torch.float64 else torch.float64)
     parameter.data = parameter.new_empty(shape, dtype=dtype)
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_drop_outdated_state)
+
+
+def _drop_outdated_state(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """A fused optimizer would write past state of an earlier shape. Without state, it starts afresh."""
+    for parameter, shapes in list(_earlier_shapes.items()):
+        state = optimizer.state.get(parameter, {})
+        if any(isinstance(item, Tensor) and item.shape in shapes for item in state.values()):
+            del optimizer.state[parameter]
+            if isinstance(optimizer, torch.optim.Adagrad):  # in torch 2.11, only its constructor makes state
+                optimizer.state[parameter] = torch.optim.Adagrad([parameter], **optimizer.defaults).state[parameter]

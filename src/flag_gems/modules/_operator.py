@@ -2,11 +2,12 @@
 
 import logging
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from ..derivatives.products import Form, autocast_like_mm, save_spmm, sddmm_backward, spmm_backward
 from ..dispatch.primitives import LIBRARY, Kernel, Primitive, differentiable, primitive
 from ..ops._common import sampled_blocks
 from ..ops._common.checks import check_same_device
@@ -22,71 +23,74 @@ def _primitive(name: str, parameters: str, fake: Kernel) -> Primitive:
     return primitive(name, parameters, fake, getattr(sampled_blocks, name), getattr(_plain, name), LAYER, logger)
 
 
-def _save_application(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    # The pattern is not a saved tensor, since DDP writes every buffer anew before each forward.
-    x, values, _, *ctx.pattern, _, ctx.transposes = inputs
-    ctx.size, ctx.block = x.shape[1], values.shape[1:]
-    ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, values if ctx.needs_input_grad[0] else None)
+class _Blocks(NamedTuple):
+    """The `Storage` of a weight that is its values. The pattern is no saved tensor, since DDP rewrites buffers."""
+
+    offsets: Tensor
+    indices: Tensor
+    shape: tuple[int, int]
+    block: tuple[int, ...]
+
+    def spmm(self, weight: Tensor, dense: Tensor, form: Form) -> Tensor:
+        size = self.shape[not form.is_transposed]
+        return _spmm(dense, weight, None, self.offsets, self.indices, size, form.is_transposed)
+
+    def gradient(self, weight: Any, left: Tensor, right: Tensor, form: Form) -> Tensor:
+        return _sddmm(left, right, self.offsets, self.indices, *self.block)
 
 
-def _application_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (x, values), (wants_x, wants_values, wants_bias, *_) = ctx.saved_tensors, ctx.needs_input_grad
-    to_x = _applied(grad, values, None, *ctx.pattern, ctx.size, not ctx.transposes) if wants_x else None
-    factors = (grad, x) if ctx.transposes else (x, grad)
-    to_values = _correlated(*factors, *ctx.pattern, *ctx.block) if wants_values else None
-    return to_x, to_values, grad.sum(0) if wants_bias else None, *[None] * 4
+def _save_spmm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, values, _, offsets, indices, size, transposes = inputs
+    storage = _Blocks(offsets, indices, (size, x.shape[1]) if transposes else (x.shape[1], size), values.shape[1:])
+    save_spmm(ctx, storage, Form(False, transposes), x, values if ctx.needs_input_grad[0] else None)
 
 
-def _save_correlation(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.pattern = inputs[2:4]
-    ctx.save_for_backward(*inputs[:2])
+def _spmm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, values = ctx.saved_tensors
+    return *spmm_backward(ctx.storage, ctx.form, grad, x, values, ctx.needs_input_grad), *[None] * 4
 
 
-def _correlation_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (left, right), (wants_left, wants_right, *_) = ctx.saved_tensors, ctx.needs_input_grad
-    to_left = _applied(right, grad, None, *ctx.pattern, left.shape[1], True) if wants_left else None
-    to_right = _applied(left, grad, None, *ctx.pattern, right.shape[1], False) if wants_right else None
-    return to_left, to_right, *[None] * 4
+def _save_sddmm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    left, right, offsets, indices, *block = inputs
+    ctx.storage = _Blocks(offsets, indices, (left.shape[1], right.shape[1]), tuple(block))
+    ctx.save_for_backward(left, right)
 
 
-_applied = differentiable(
+def _sddmm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    left, right = ctx.saved_tensors
+    return *sddmm_backward(ctx.storage, Form(False), grad, left, right, ctx.needs_input_grad), *[None] * 4
+
+
+_spmm = differentiable(
     "BlockSparseLinear",
-    _primitive("applied_blocks", sampled_blocks.APPLIED, lambda x, *rest: x.new_empty(x.shape[0], rest[-2])),
-    _save_application,
-    _application_backward,
+    _primitive("layer_spmm", sampled_blocks.LAYER_SPMM, lambda x, *rest: x.new_empty(x.shape[0], rest[-2])),
+    _save_spmm,
+    _spmm_backward,
     inputs=3,
 )
-_correlated = differentiable(
+_sddmm = differentiable(
     "SampledBlocks",
     _primitive(
-        "correlated_blocks",
-        sampled_blocks.CORRELATED,
+        "layer_sddmm",
+        sampled_blocks.LAYER_SDDMM,
         lambda left, _right, _offsets, indices, *block: left.new_empty(indices.shape[0], *block),
     ),
-    _save_correlation,
-    _correlation_backward,
+    _save_sddmm,
+    _sddmm_backward,
 )
-
-
-def _autocast(tensor: Any) -> Any:
-    """As `linear` has it."""
-    if tensor is None or not tensor.is_floating_point() or tensor.dtype == torch.float64:
-        return tensor
-    return tensor.to(torch.get_autocast_dtype(tensor.device.type))
 
 
 def _decomposition(
     x: Tensor, values: Tensor, bias: Tensor | None, offsets: Tensor, indices: Tensor, in_features: int, size: int
 ) -> Tensor:
     check_same_device(LAYER, x, values, bias)
-    if torch.amp.is_autocast_available(where := x.device.type) and torch.is_autocast_enabled(where):
-        x, values, bias = map(_autocast, (x, values, bias))
+    x, values, bias = autocast_like_mm(x, values, bias)
     if x.layout != torch.strided or not x.dim() or x.shape[-1] != in_features:
         found = f"{x.layout} of shape {list(x.shape)}"
         raise RuntimeError(f"{LAYER}(): expected a dense input of shape [*, {in_features}], but got {found}")
     if x.dtype != values.dtype:
         raise RuntimeError(f"{LAYER}(): the input is {x.dtype}, but the layer is {values.dtype}")
-    apply = _plain.applied_blocks if is_transforming() else _applied  # a custom operator would lose the derivative
+    apply = _plain.layer_spmm if is_transforming() else _spmm  # a custom operator would lose the derivative
     if x.dim() == 2:
         return apply(x, values, bias, offsets, indices, size, True)
     rows = x.reshape(math.prod(x.shape[:-1]), in_features)

@@ -20,13 +20,13 @@ def densified(values: Tensor, offsets: Tensor, indices: Tensor, shape: tuple[int
     return blocks.transpose(1, 2).reshape(shape)
 
 
-def applied_blocks(
+def layer_spmm(
     x: Tensor, values: Tensor, bias: Tensor | None, offsets: Tensor, indices: Tensor, size: int, transposes: bool
 ) -> Tensor:
     weight = densified(values, offsets, indices, (size, x.shape[1]) if transposes else (x.shape[1], size))
     return torch.nn.functional.linear(x, weight if transposes else weight.t(), bias)
 
 
-def correlated_blocks(left: Tensor, right: Tensor, offsets: Tensor, indices: Tensor, height: int, width: int) -> Tensor:
+def layer_sddmm(left: Tensor, right: Tensor, offsets: Tensor, indices: Tensor, height: int, width: int) -> Tensor:
     blocks = by_blocks(left.t() @ right, height, width)
     return blocks[rows_of_blocks(offsets, indices.shape[0]), indices].contiguous()

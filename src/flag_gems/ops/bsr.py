@@ -1,15 +1,12 @@
-"""Matrix products in which one factor is a BSR or BSC tensor and the other is dense.
-
-`mm` and `addmm` also take CSR and CSC.
-"""
+"""Matrix products in which one factor is dense, and the other is BSR, BSC, CSR or CSC."""
 
 import logging
 
 from torch import Tensor
 
-from ..runtime.fallback import tolerated
+from ..runtime.compat.tensors import is_tracked
+from ..runtime.fallback import DecomposeError, UnsupportedError, tolerated
 from ..runtime.scalars import Number
-from ._common.block_autograd import with_autograd
 from ._common.factors import multiply
 
 logger = logging.getLogger(__name__)
@@ -63,16 +60,26 @@ def baddbmm_(bias: Tensor, a: Tensor, b: Tensor, *, beta: Number = 1, alpha: Num
 
 def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
     """a @ b, with batch dimensions broadcast."""
-    out = with_autograd("matmul", a, b, out=out)
+    out = _composite("matmul", a, b, None, out)
     logger.debug("GEMS BSR MATMUL")
     return out
 
 
 def linear(inp: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """inp @ weight.T + bias."""
-    out = with_autograd("linear", inp, weight, bias)
+    out = _composite("linear", inp, weight, bias, None)
     logger.debug("GEMS BSR LINEAR")
     return out
+
+
+def _composite(name: str, left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
+    """These skip the autograd key, so a call whose derivative we don't record must be split into ones that do."""
+    if any(map(is_tracked, (left, right, bias, out))):
+        raise DecomposeError
+    try:
+        return multiply(name, left, right, bias, 1, 1, out)
+    except UnsupportedError:
+        raise DecomposeError from None  # its parts report the reason
 
 
 def addmv(bias: Tensor, mat: Tensor, vec: Tensor, *, beta: Number = 1, alpha: Number = 1, out: Tensor) -> Tensor:

@@ -6,14 +6,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..kernels.common.dtypes import computed_in
-from ..runtime.arguments import BLOCK_LAYOUTS
+from ..kernels.common.dtypes import computed_in, divided_in
 from ..runtime.fallback import UnsupportedError
 from ..runtime.scalars import Number
-from ._common.block_autograd import with_values
 from ._common.combining import EXTREMES
-from ._common.compressed import reduced_rows, sampled_dots
-from ._common.sampled_blocks import sampled_blocks
+from ._common.compressed import reduced_rows
+from ._common.sparse_tensors import sampled_values, with_values
 
 logger = logging.getLogger(__name__)
 
@@ -22,18 +20,9 @@ REDUCTIONS = {"sum": "sum", "mean": "mean", "amax": "amax", "max": "amax", "amin
 
 def sparse_sampled_addmm(inp: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
     """beta * inp + alpha * mat1 @ mat2, at the elements that `inp` stores."""
-    has_blocks = inp.layout in BLOCK_LAYOUTS
-    if (mat1.dim() > 2 and not has_blocks) or isinstance(alpha, complex) or isinstance(beta, complex):
-        raise UnsupportedError("a batch of sampled products, or a complex factor")
-    if has_blocks:
-        out = with_values(inp, sampled_blocks(inp, mat1, mat2, beta, alpha), copies_pattern=True)
-    else:
-        values = sampled_dots(inp, mat1, mat2, True)
-        if alpha != 1:
-            values.mul_(alpha)
-        if beta != 0:
-            values.add_(inp.values(), alpha=beta)
-        out = _with_values(inp, values)
+    if isinstance(alpha, complex) or isinstance(beta, complex):
+        raise UnsupportedError("a complex factor")
+    out = with_values(inp, sampled_values(inp, mat1, mat2, beta, alpha, may_decline=True), copies_pattern=True)
     logger.debug("GEMS SPARSE_SAMPLED_ADDMM")
     return out
 
@@ -55,37 +44,39 @@ def _sparse_mm_reduce_impl_backward(
     sparse: Tensor, grad: Tensor, dense: Tensor, reduce: str, winners: Tensor, wanted: Sequence[bool]
 ) -> tuple[Tensor, Tensor]:
     """The gradients to both factors. One that is not `wanted` is empty."""
-    to_values = to_dense = grad.new_empty(0)
     if REDUCTIONS[reduce] in EXTREMES:
-        to_values, to_dense = _gradients_of_winners(sparse, grad, dense, winners.long(), wanted)
+        to_values, to_dense = gradients_of_winners(sparse, grad, dense, winners, wanted)
     else:
-        if reduce == "mean":
-            terms = sparse.crow_indices().diff().clamp_(min=1).to(computed_in(grad.dtype))
-            grad = (grad / terms[:, None]).to(grad.dtype)
-        if wanted[0]:
-            to_values = sampled_dots(sparse, grad, dense.t(), False)
-        if wanted[1]:
-            to_dense = sparse.t().mm(grad)
+        shares = shares_of_mean(sparse, grad) if reduce == "mean" else grad
+        matrix, dense = sparse.to(shares.dtype), dense.to(shares.dtype)
+        to_values = sampled_values(matrix, shares, dense.t(), 0, 1).to(grad.dtype) if wanted[0] else None
+        to_dense = matrix.t().mm(shares).to(grad.dtype) if wanted[1] else None
     logger.debug("GEMS _SPARSE_MM_REDUCE_IMPL_BACKWARD")
-    return _with_values(sparse, to_values) if wanted[0] else to_values, to_dense
+    to_sparse = grad.new_empty(0) if to_values is None else with_values(sparse, to_values, copies_pattern=True)
+    return to_sparse, grad.new_empty(0) if to_dense is None else to_dense
 
 
-def _gradients_of_winners(
-    sparse: Tensor, grad: Tensor, dense: Tensor, winners: Tensor, wanted: Sequence[bool]
-) -> tuple[Tensor, Tensor]:
-    """Each element of the result has one term. An empty row's is a further element, in a further column."""
-    (rows, width), wide = dense.shape, grad.to(computed_in(grad.dtype))
+def shares_of_mean(sparse: Tensor, grad: Tensor) -> Tensor:
+    """What each term of a row's mean gets of its gradient."""
+    terms = sparse.crow_indices().diff().clamp_(min=1).to(computed_in(grad.dtype))
+    return (grad / terms[:, None]).to(divided_in(grad.dtype))
+
+
+def gradients_of_winners(
+    sparse: Tensor, grad: Tensor, dense: Tensor, winners: Tensor, wanted: Sequence[bool], values: Tensor | None = None
+) -> tuple[Tensor | None, Tensor | None]:
+    """To the values and to `dense`. They are differentiable, given the `values` of `sparse` with their history.
+
+    Each element of the result has one term. An empty row's is a further element, in a further column.
+    """
+    (rows, width), wide, winners = dense.shape, grad.to(computed_in(grad.dtype)), winners.long()
     columns = torch.nn.functional.pad(sparse.col_indices(), (0, 1), value=rows).take(winners).long()
-    values = torch.nn.functional.pad(sparse.values(), (0, 1))
-    to_values = to_dense = grad.new_empty(0)
+    values = torch.nn.functional.pad(sparse.values() if values is None else values, (0, 1))
+    to_values = to_dense = None
     if wanted[0]:
         terms = wide * torch.nn.functional.pad(dense, (0, 0, 0, 1)).gather(0, columns)
-        to_values = wide.new_zeros(values.shape).index_add_(0, winners.flatten(), terms.flatten())[:-1]
+        to_values = wide.new_zeros(values.shape).index_add_(0, winners.flatten(), terms.flatten())[:-1].to(grad.dtype)
     if wanted[1]:
-        to_dense = wide.new_zeros(rows + 1, width).scatter_add_(0, columns, wide * values.take(winners))[:-1]
-    return to_values.to(grad.dtype), to_dense.to(grad.dtype)
-
-
-def _with_values(sparse: Tensor, values: Tensor) -> Tensor:
-    pattern = sparse.crow_indices().clone(), sparse.col_indices().clone()
-    return torch.sparse_csr_tensor(*pattern, values, sparse.shape, check_invariants=False)
+        terms = wide * values.take(winners)
+        to_dense = wide.new_zeros(rows + 1, width).scatter_add_(0, columns, terms)[:-1].to(grad.dtype)
+    return to_values, to_dense

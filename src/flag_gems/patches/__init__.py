@@ -1,6 +1,7 @@
-"""Adapters for other libraries. `use_gems()` turns each on, if its library is in use."""
+"""Adapters for other libraries, and for PyTorch's checkpoints. None makes its library be imported."""
 
 from ..dispatch.contexts import adapters as _adapters
-from . import _torch_geometric
+from . import _checkpoint, _torch_geometric
 
+_checkpoint.install()
 _adapters.add(_torch_geometric.NAME, "torch_geometric", _torch_geometric.switch)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..dispatch import counts
+from ..dispatch import contexts, counts
 from ..fused._operator import decomposition
 from ..ops._common.checks import FLOATS, INDEX_DTYPES
 from ..runtime.compat.dispatcher import hide_from_compile
@@ -77,7 +77,7 @@ class _Adapter:
         def select(layer: Any, x: Tensor, index: Tensor) -> Any:
             if x.device.type == device and fusing_pays(x, index.numel()) and self._knows(layer, x, index):
                 with self._lock:
-                    if self._is_on:
+                    if self._is_on and contexts.is_on(NAME):
                         self._pending.add(messages := Messages(x, index, self._reductions[type(layer.aggr_module)]))
                         return messages
             return self._select(layer, x, index)

@@ -18,6 +18,7 @@ from .sizes import Real
 
 BLOCK_LAYOUTS = (torch.sparse_bsr, torch.sparse_bsc)
 ELEMENT_LAYOUTS = (torch.sparse_csr, torch.sparse_csc)
+COMPRESSED_LAYOUTS = BLOCK_LAYOUTS + ELEMENT_LAYOUTS
 
 
 class Description(NamedTuple):
@@ -69,7 +70,7 @@ def _form(item: Any, inputs: list[int], tensors: list[Tensor]) -> tuple[Any, ...
 def _sparse_form(item: Tensor, inputs: list[int], tensors: list[Tensor]) -> tuple[Any, ...]:
     if item.layout == torch.sparse_coo:
         parts, is_coalesced = coo_parts(item), item.is_coalesced()
-    elif item.layout in BLOCK_LAYOUTS + ELEMENT_LAYOUTS:
+    elif item.layout in COMPRESSED_LAYOUTS:
         parts, is_coalesced = (*compressed_pattern(item), item.values()), False
     else:
         return SparseOperand, item.layout, 0, [], False

@@ -29,8 +29,7 @@ class Entry:
     on: ctypes.c_int64 = field(default_factory=_always)  # one of the three settings above
     planned: native.Planned | None = None
     layouts: tuple[torch.layout, ...] = ()  # if given, a call passes beneath unless a tensor has one of these
-    # For a matrix product: that tensor must have a grad_fn too. Python would slow dense calls, so it leaves these out.
-    needs_history: bool = False
+    has_derivative: bool = False  # `kernel` gets every call that autograd tracks; without a plan, it needs no other
 
     def concerns(self, arguments: Sequence[Any]) -> bool:
         return not self.layouts or any(getattr(item, "layout", None) in self.layouts for item in arguments)
@@ -77,7 +76,7 @@ class Entries:
             self.executor.attach(entries)
         else:
             self._wanted |= dict.fromkeys(entries)
-            self._attach_in_python([item for item in entries if item not in self._in_python and not item.needs_history])
+            self._attach_in_python([item for item in entries if item not in self._in_python])
 
     def attach_for_good(self, entry: Entry) -> None:
         """Once executor.cpp is built. Until then, the operator's own kernel has to do the same."""

@@ -82,7 +82,7 @@ class Executor:
         self._entries.append(entry)
         self._routes[entry.overload] = dispatcher.cached_routes(entry.overload)
         layouts = sum(1 << LAYOUTS.index(layout) for layout in entry.layouts)
-        return self._library.new_entry(*arguments, len(self._entries) - 1, layouts, entry.needs_history)
+        return self._library.new_entry(*arguments, len(self._entries) - 1, layouts, entry.has_derivative)
 
     def _call_back(self, number: int, keyset: int, arguments: list[Any], inputs: list[int] | None) -> Sequence[Tensor]:
         """With `inputs`, the words of a plan. Otherwise the Python kernel's results, or none to pass the call on."""

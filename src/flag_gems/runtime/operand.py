@@ -121,7 +121,7 @@ def is_same_tensor(first: Operand, second: Operand) -> bool:
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return _dense_strides(shape, range(len(shape))[::-1])
+    return dense_strides(shape, range(len(shape))[::-1])
 
 
 def clone_strides(source: Operand) -> tuple[int, ...]:
@@ -148,10 +148,10 @@ def strides_like(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> tupl
                 moving = other
             elif slower is not None:
                 break
-    return _dense_strides(shape, order)
+    return dense_strides(shape, order)
 
 
-def _dense_strides(shape: Sequence[int], fastest_first: Sequence[int]) -> tuple[int, ...]:
+def dense_strides(shape: Sequence[int], fastest_first: Sequence[int]) -> tuple[int, ...]:
     strides, stride = [0] * len(shape), 1
     for axis in fastest_first:
         strides[axis] = stride

@@ -110,6 +110,15 @@ def as_contiguous(source: Operand, dtype: torch.dtype | None = None) -> Operand:
     return source if dtype in (None, source.dtype) and source.is_contiguous else copied(source, dtype)
 
 
+def expanded_copy(source: Operand, shape: Sequence[int]) -> Operand:
+    """`source` broadcast to a contiguous `shape`; itself, if it will do."""
+    if source.shape == tuple(shape):
+        return as_contiguous(source)
+    result = new(shape, source.dtype, source.device)
+    invoke(torch.ops.aten.copy_.default, result, source)
+    return result
+
+
 def reshaped(source: Operand, shape: Sequence[int]) -> Operand:
     """For kernels to read, and not for `invoke`. `shape` has as many elements."""
     if source.shape == tuple(shape):

@@ -10,6 +10,11 @@ def computed_in(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
+def divided_in(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that holds a gradient's share for each of many terms. In fp16 it would underflow."""
+    return torch.float32 if dtype == torch.float16 else dtype
+
+
 @triton.jit
 def widen(values: tl.tensor) -> tl.tensor:
     """16-bit floats are computed on in fp32."""

@@ -4,10 +4,11 @@ import triton
 import triton.language as tl
 
 from ...runtime.operand import Operand, Pointer
+from ...runtime.plan import Int64
 from ...runtime.sizes import ceil_div, ceil_pow2, gcd, maximum, minimum
 from ...runtime.tracing import launch
 from ..common.access import assert_in_bounds, vector_of, vectors
-from ..common.dtypes import widen
+from ..common.dtypes import from_bits, widen
 from ..common.ties import Side, are_tied, pointers_of
 
 BLOCK, LANES = 256, 8  # with 32 lanes, rows of 128 floats took a third longer
@@ -23,11 +24,14 @@ def plan_row_dots(
     heads: int = 1,
     ties: tuple[Side, ...] = (),
     order: Pointer | None = None,
+    alpha: Int64 | None = None,
+    bias: tuple[Pointer, Int64] | None = None,
 ) -> None:
     """`out` and both lists of `rows` are contiguous. Where the first list has `skipped`, the result is 0.
 
     A row has `heads` equal parts, each with its own product. With `ties`, a column counts only where they agree.
     The pairs are taken in `order`, in which neighbours should share a row.
+    Before it is rounded, a product is multiplied by `alpha`, and gains `bias`: a list like `out`, and its factor.
     """
     length, matrices = out.numel, [first, second, *[side.matrix for side in ties]]
     vector = int(gcd(vector_of(*matrices), first.shape[1] // heads))
@@ -50,6 +54,8 @@ def plan_row_dots(
         second_layout=(second.shape[0], *second.strides),
         heads=None if heads == 1 else heads,
         ties=pointers_of(ties),
+        alpha=alpha,
+        bias=bias,
         BLOCK=BLOCK,
         LANES=lanes,
         VECTOR=vector,
@@ -71,6 +77,8 @@ def gems_row_dots_kernel(
     second_layout: tl.tuple,
     heads: tl.tensor,
     ties: tl.tuple,
+    alpha: tl.tensor,
+    bias: tl.tuple,
     BLOCK: tl.constexpr,
     LANES: tl.constexpr,
     VECTOR: tl.constexpr,
@@ -105,7 +113,12 @@ def gems_row_dots_kernel(
         totals += widen(left) * widen(right)
     own = start + tl.arange(0, BLOCK // LANES)
     _pair, slot = _in_order(own, own < length, order, heads)
-    tl.store(out + slot, tl.sum(tl.reshape(tl.sum(totals, axis=1), [BLOCK // LANES, LANES]), axis=1), mask=own < length)
+    dots = tl.sum(tl.reshape(tl.sum(totals, axis=1), [BLOCK // LANES, LANES]), axis=1)
+    if alpha is not None:
+        dots *= from_bits(alpha, dots.dtype)
+    if bias is not None:
+        dots += widen(tl.load(bias[0] + slot, mask=own < length)) * from_bits(bias[1], dots.dtype)
+    tl.store(out + slot, dots, mask=own < length)
     assert_in_bounds(live, valid, OPERATOR)
 
 

@@ -29,10 +29,12 @@ def plan_edge_reduce(
     alpha: Int64 | None = None,
     old: str = "absent",
     ties: tuple[tuple[Operand, Operand | None], ...] = (),
+    bias: tuple[Pointer, Int64] | None = None,
 ) -> None:
     """The table is contiguous, and so is each row of the values. `ties` has a matrix and weights for each `Side`.
 
     The table's `old` values are "kept" as terms, "dropped" where there are others, or "absent", as in new memory.
+    Where a row has terms, `bias` gives its kept value, as `plan_segmented_reduce` describes.
     """
     width, weights = table.shape[1], [edges.weight, *[weight for _, weight in ties]]
     given = list(filter(None, weights))
@@ -45,4 +47,4 @@ def plan_edge_reduce(
     axes = Axis(edges.src.numel, 0, 0, (1,)), Axis(width, 1, 1, (0,))
     access = Access(table, values.pointer, axes, (Index(edges.dst, table.shape[0], width),))
     rows, gather = Rows.of(access, widest=widest), RowGather(values, via, None, own, heads, sides)
-    plan_segmented_reduce(rows, reduce, alpha, mean, old == "kept", gather, edges.dst)
+    plan_segmented_reduce(rows, reduce, alpha, mean, old == "kept", gather, edges.dst, bias=bias)

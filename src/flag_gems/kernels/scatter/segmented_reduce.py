@@ -84,11 +84,13 @@ def plan_segmented_reduce(
     gather: RowGather | None = None,
     sorted_keys: Pointer | None = None,
     order: Pointer | None = None,
+    bias: tuple[Pointer, Int64] | None = None,
 ) -> None:
     """With `mean` each sum is divided by the number of its terms. Without `include_self`, the table's value is none.
 
     Given the `sorted_keys`, no sort runs, so a fresh table must be zero already.
     The rows are then in order, or in `order`.
+    `bias` is a tensor like the table, and a factor. Their unrounded product then stands for the table's value.
     """
     access, width, where = rows.access, rows.width, rows.access.table.device
     table, values = access.cast(access.table.dtype if reduce else BITS[access.table.dtype.itemsize])
@@ -120,6 +122,7 @@ def plan_segmented_reduce(
             partials=partials,
             partial_keys=partial_keys,
             alpha=alpha,
+            bias=bias,
             length=length,
             steps=split.steps,
             no_key=rows.no_key,
@@ -149,6 +152,7 @@ def gems_segmented_reduce_kernel(
     partials: tl.tensor,
     partial_keys: tl.tensor,
     alpha: tl.tensor,
+    bias: tl.tuple,
     length: tl.tensor,
     steps: tl.tensor,
     no_key: tl.tensor,
@@ -182,7 +186,9 @@ def gems_segmented_reduce_kernel(
         chunk, strip = tl.program_id(0) % chunks, tl.program_id(0) // chunks
     column = strip * lanes + (thread & (lanes - 1))
     in_row = column < vectors_a_row
-    table += offset_of(unravel(column, column_sizes), columns_in_table)
+    in_table = offset_of(unravel(column, column_sizes), columns_in_table)
+    table += in_table
+    olds = table if bias is None else bias[0] + in_table
     values += offset_of(unravel(column, column_sizes), columns_in_values)
     chunk_start = chunk * groups * steps
     start = chunk_start + group * steps
@@ -209,7 +215,7 @@ def gems_segmented_reduce_kernel(
                 item = gather_rows(values, sources, gather, (row, key, unit, column), wanted, VECTOR)
             held = tl.load(keys + length + place, mask=wanted).to(length.dtype) if HAS_COUNTS else 1
             finishes = wanted & (key != next_key) & (key != first_key)
-            old = _load_old(table + key * unit, finishes, REDUCE, FRESH, VECTOR)
+            old = _load_old(olds + key * unit, bias, finishes, REDUCE, FRESH, VECTOR)
             loaded += ((item, terms * 0 + held, old, key, key != next_key, finishes),)
             key = next_key
         for ahead in tl.static_range(UNROLL):
@@ -251,7 +257,7 @@ def gems_segmented_reduce_kernel(
         run, run_terms, run_key = (head, total)[side], (head_terms, terms)[side], (first_key, last_key)[side]
         is_partial = has_neighbours & ((run_key == chunk_first) | (run_key == chunk_last))
         complete = ends_here[side] & ~is_partial & (run_key != no_key)
-        earlier = _load_old(table + run_key * unit, complete, REDUCE, FRESH, VECTOR)
+        earlier = _load_old(olds + run_key * unit, bias, complete, REDUCE, FRESH, VECTOR)
         _store_new(table + run_key * unit, earlier, run, run_terms, complete, alpha, REDUCE, MEAN, FRESH)
         slot = partials + tl.where(run_key == chunk_last, vectors_a_row * VECTOR, 0)
         tl.store(vectors(slot, VECTOR), run, mask=(ends_here[side] & is_partial)[:, None])
@@ -282,12 +288,14 @@ def _from_earlier(totals: tl.tensor, threads: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_old(
-    starts: tl.tensor, mask: tl.tensor, REDUCE: tl.constexpr, FRESH: tl.constexpr, VECTOR: tl.constexpr
+    starts: tl.tensor, bias: tl.tuple, mask: tl.tensor, REDUCE: tl.constexpr, FRESH: tl.constexpr, VECTOR: tl.constexpr
 ) -> tl.tensor:
     if FRESH or REDUCE == "last":
         old = tl.zeros([starts.shape[0], VECTOR], starts.dtype.element_ty)
     else:
         old = tl.load(vectors(starts, VECTOR), mask=mask[:, None])
+    if bias is not None:
+        old = widen(old) * from_bits(bias[1], widen(old).dtype)
     return old
 
 

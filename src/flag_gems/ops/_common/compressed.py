@@ -1,5 +1,7 @@
 """The planners of products with a CSR or CSC matrix, whose elements are the edges of a graph."""
 
+import math
+from collections.abc import Sequence
 from typing import cast
 
 import torch
@@ -10,15 +12,19 @@ from ...kernels.gather.row_dots import plan_row_dots
 from ...kernels.scatter.edge_reduce import Edges, plan_edge_reduce
 from ...kernels.scatter.write import plan_write
 from ...kernels.sort.edge_lists import plan_expansion
+from ...kernels.sort.joined_batches import plan_joined_batches
+from ...runtime.arguments import ELEMENT_LAYOUTS
 from ...runtime.device import hardware
 from ...runtime.executor import planner
 from ...runtime.fallback import SlowerError, UnsupportedError, errors_are_final, insists
-from ...runtime.operand import VECTOR_BYTES, Operand, SparseOperand
+from ...runtime.operand import VECTOR_BYTES, Operand, SparseOperand, dense_strides
+from ...runtime.plan import Int64
 from ...runtime.scalars import Number
-from ...runtime.tracing import as_contiguous, copied, invoke, new, reshaped, scalar_bits, zeroed
+from ...runtime.tracing import as_contiguous, copied, expanded_copy, invoke, new, reshaped, scalar_bits, zeroed
 from .checks import INDEX_DTYPES, check_bias, check_factor_types, is_deterministic
 from .combining import KINDS
 from .edges import check_counts
+from .product_shapes import check_sampled_shapes, product_shape
 from .shared_sorts import plan_shared_sort
 
 aten = torch.ops.aten
@@ -28,7 +34,7 @@ MANY_TERMS = 1 << 23  # fewer take less time than cuSPARSE's calls do on the hos
 SLOWER = "a CSR product on which cuSPARSE is faster"
 
 # The planners' parameters and results, as a schema has them.
-SAMPLED = "(Tensor pattern, Tensor first, Tensor second, bool may_decline) -> Tensor"
+SAMPLED = "(Tensor sparse, Tensor left, Tensor right, Scalar beta, Scalar alpha, bool may_decline) -> Tensor"
 REDUCED = "(Tensor sparse, Tensor dense, str reduce, bool finds_winners) -> (Tensor, Tensor)"
 
 
@@ -40,38 +46,59 @@ def element_product(
     beta: Number,
     alpha: Number,
 ) -> Operand:
-    """alpha * left @ right + beta * bias, as a new matrix. One factor is CSR or CSC."""
+    """alpha * left @ right + beta * bias, as a new tensor. One factor is CSR or CSC. "linear" transposes `right`.
+
+    It becomes one sparse matrix times rows: the dense factor's other batches are further columns.
+    """
     is_flipped = isinstance(right, SparseOperand)  # the result's transpose is then computed
     sparse, dense = cast(tuple[SparseOperand, Operand], (right, left) if is_flipped else (left, right))
     _check_factors(name, sparse, dense, bias)
-    shape = _product_shape(name, left.shape, right.shape)
+    shape = product_shape(name, left.shape, right.shape)
     check_bias(name, bias, shape)
     alpha_bits, beta_bits = (scalar_bits(scalar, computed_in(dense.dtype)) for scalar in (alpha, beta))
-    is_by_rows = (sparse.layout == torch.sparse_csr) != is_flipped
-    if is_by_rows and cusparse_wins(sparse, dense, is_flipped):
+    is_transposed = is_flipped and name != "linear"
+    is_by_rows = (sparse.layout == torch.sparse_csr) != is_transposed
+    is_vector, sums_columns = len(dense.shape) == 1, is_flipped or name == "linear"
+    if is_by_rows and len(sparse.shape) == 2 and len(dense.shape) <= 2 and cusparse_wins(sparse, dense, sums_columns):
         raise SlowerError(SLOWER)
-    result = new(shape, dense.dtype, dense.device, (1, shape[0]) if is_flipped else None)
+
+    batch = shape[: len(shape) - (1 if is_vector else 2)]
+    own_axes = [axis for axis, size in enumerate(sparse.shape[:-2], len(batch) + 2 - len(sparse.shape)) if size != 1]
+    row_axes = [*own_axes, len(batch) + (is_flipped and not is_vector)]
+    result = new(shape, dense.dtype, dense.device, _strides_of_rows(shape, row_axes))
     has_terms, has_bias = sparse.parts[1].numel and dense.numel and result.numel, bias and beta != 0
-    if has_bias:
-        invoke(aten.copy_.default, result, bias)
-        if beta != 1:
-            factor = new((1,), computed_in(dense.dtype), dense.device)  # a plan holds beta only as its bits
-            plan_write(Access(factor, beta_bits, (Axis(1, 1, 0, ()),), ()), None)
-            invoke(aten.mul_.Tensor, result, factor)
-    elif not has_terms:
-        zeroed(result)
+    unscaled = _start_from(result, bias, None if beta == 1 else beta_bits) if bias and has_bias else None
     if has_terms:
-        edges = _edges_of(name, sparse, transposed=is_flipped)
-        table, values = _as_rows(result, is_flipped), _as_rows(dense, is_flipped)
-        scale = None if alpha == 1 else alpha_bits
-        plan_edge_reduce(table, values, edges, "add", alpha=scale, old="kept" if has_bias else "absent")
-    return copied(result) if is_flipped else result
+        summed_axes = [*own_axes, len(batch) + (sums_columns and not is_vector)]
+        values = _as_rows(dense, summed_axes, (*batch, *dense.shape[-2:]))
+        edges = _edges_of(name, _joined(sparse, math.prod(sparse.shape[:-2])), is_transposed)
+        scale, old = None if alpha == 1 else alpha_bits, "kept" if has_bias else "absent"
+        start = unscaled and (unscaled.pointer, beta_bits)
+        plan_edge_reduce(_as_rows(result, row_axes), values, edges, "add", alpha=scale, old=old, bias=start)
+    elif not has_bias:
+        zeroed(result)
+    return result if row_axes == list(range(len(row_axes))) else copied(result)
+
+
+def _start_from(result: Operand, bias: Operand, beta: Int64 | None) -> Operand | None:
+    """Writes beta * bias. If that rounds it, this returns the bias itself in the same layout, for the sums to use."""
+    invoke(aten.copy_.default, result, bias)
+    if beta is None:
+        return None
+    wide = computed_in(result.dtype)
+    unscaled = None if result.dtype == wide else copied(result, keep_order=True)
+    factor = new((1,), wide, result.device)  # a plan holds beta only as its bits
+    plan_write(Access(factor, beta, (Axis(1, 1, 0, ()),), ()), None)
+    invoke(aten.mul_.Tensor, result, factor)
+    return unscaled
 
 
 def cusparse_wins(sparse: SparseOperand, dense: Operand, transposed: bool, if_cached: bool = True) -> bool:
     """It takes fewer instructions for each term. That tells where we have no vectors, or `dense` stays in the cache."""
     if insists.get() or is_deterministic():
         return False
+    if len(dense.shape) == 1:  # it has a kernel of its own for vectors
+        return dense.dtype.itemsize > 2
     rows, nnz = sparse.parts[0].numel - 1, sparse.parts[1].numel
     width, strides = dense.shape[not transposed], dense.strides[:: -1 if transposed else 1]
     if strides[1] != 1 or width < WIDE or nnz < LONG_ROW * rows or nnz * width < MANY_TERMS:
@@ -83,19 +110,28 @@ def cusparse_wins(sparse: SparseOperand, dense: Operand, transposed: bool, if_ca
 
 
 @planner
-def sampled_dots(pattern: SparseOperand, first: Operand, second: Operand, may_decline: bool) -> Operand:
-    """The elements of first @ second that a CSR pattern stores. Only a caller that native can serve `may_decline`."""
-    _check_factors(name := "sparse_sampled_addmm", pattern, first, second, rows_only=True)
-    offsets, indices, _ = pattern.parts
-    if _product_shape(name, first.shape, second.shape) != pattern.shape:
-        raise RuntimeError(f"{name}(): {list(first.shape)} @ {list(second.shape)} is not {list(pattern.shape)}")
-    if may_decline and first.dtype.itemsize > 2 and cusparse_wins(pattern, second, True, if_cached=False):
+def sampled_dots(
+    sparse: SparseOperand, left: Operand, right: Operand, beta: Number, alpha: Number, may_decline: bool
+) -> Operand:
+    """As `sampled_blocks`, for CSR or CSC. Only a caller that native can serve `may_decline`."""
+    _check_factors(name := "sparse_sampled_addmm", sparse, left, right)
+    check_sampled_shapes(name, sparse.shape, left.shape, right.shape)
+    batch, values, is_csr = left.shape[:-2], sparse.parts[2], sparse.layout == torch.sparse_csr
+    if may_decline and is_csr and not batch and left.dtype.itemsize > 2 and cusparse_wins(sparse, right, True, False):
         raise SlowerError(SLOWER)
-    out = new(indices.shape, first.dtype, first.device)
-    if not (out.numel and first.numel):
+    alpha_bits, beta_bits = (scalar_bits(scalar, computed_in(left.dtype)) for scalar in (alpha, beta))
+    out = new((*batch, values.shape[-1]), left.dtype, left.device)
+    if not out.numel or (beta == 0 and not left.numel):
         return zeroed(out)
-    rows = plan_expansion(as_contiguous(offsets), indices.numel, indices.dtype).pointer, as_contiguous(indices).pointer
-    plan_row_dots(out, _as_rows(first, False), _as_rows(second, True), rows, -1)
+    if not left.numel:
+        _start_from(out, values, beta_bits)
+        return out
+    offsets, indices, _ = _joined(sparse, math.prod(batch)).parts
+    lists = plan_expansion(as_contiguous(offsets), indices.numel, indices.dtype).pointer, as_contiguous(indices).pointer
+    axes = list(range(len(batch)))
+    rows = _as_rows(left, [*axes, len(batch)]), _as_rows(right, [*axes, len(batch) + 1])
+    bias = None if beta == 0 else (expanded_copy(values, out.shape).pointer, beta_bits)
+    plan_row_dots(out, rows[not is_csr], rows[is_csr], lists, -1, alpha=None if alpha == 1 else alpha_bits, bias=bias)
     return out
 
 
@@ -105,15 +141,17 @@ def reduced_rows(sparse: SparseOperand, dense: Operand, reduce: str, finds_winne
 
     That is nnz for an empty row.
     """
-    _check_factors(name := "sparse.mm", sparse, dense, rows_only=True)
+    if sparse.layout != torch.sparse_csr or len(sparse.shape) != 2:
+        raise UnsupportedError(f"a reduction of {sparse.layout} with {len(sparse.shape)} dimensions")
+    _check_factors(name := "sparse.mm", sparse, dense)
     nnz = sparse.parts[1].numel
-    out = new(_product_shape(name, sparse.shape, dense.shape), dense.dtype, dense.device)
+    out = new(product_shape(name, sparse.shape, dense.shape), dense.dtype, dense.device)
     winners = new(out.shape if finds_winners else (0,), torch.int32, dense.device)
     if finds_winners:
         invoke(aten.fill_.Scalar, winners, nnz)
     if not (nnz and out.numel):
         return zeroed(out), winners
-    edges, values = _edges_of(name, sparse), as_contiguous(dense) if finds_winners else _as_rows(dense, False)
+    edges, values = _edges_of(name, sparse), as_contiguous(dense) if finds_winners else _as_rows(dense, [0])
     plan_edge_reduce(out, values, edges, KINDS[reduce], mean=reduce == "mean")
     if finds_winners:
         ties = (values, edges.weight), (out, None)
@@ -121,36 +159,35 @@ def reduced_rows(sparse: SparseOperand, dense: Operand, reduce: str, finds_winne
     return out, winners
 
 
-def _check_factors(
-    name: str, sparse: SparseOperand, dense: Operand, *others: Operand | None, rows_only: bool = False
-) -> None:
+def _check_factors(name: str, sparse: SparseOperand, dense: Operand, *others: Operand | None) -> None:
     """PyTorch builds sparse tensors unchecked, so their parts may not fit together."""
     layouts = [tensor.layout for tensor in (dense, *others) if tensor]
-    if (rows_only and sparse.layout != torch.sparse_csr) or layouts.count(torch.strided) != len(layouts):
+    if sparse.layout not in ELEMENT_LAYOUTS or layouts.count(torch.strided) != len(layouts):
         odd = next((layout for layout in layouts if layout != torch.strided), torch.strided)
         raise UnsupportedError(f"{sparse.layout} with {odd}")
     offsets, indices, values = sparse.parts
-    if len(sparse.shape) != 2:
-        raise UnsupportedError("a CSR or CSC tensor with batch or dense dimensions")
+    if len(values.shape) > len(indices.shape):
+        raise UnsupportedError("a sparse tensor with dense dimensions")
     check_factor_types(name, values, (dense, *others), (offsets, indices))
-    compressed = sparse.shape[sparse.layout == torch.sparse_csc]
-    fits = (offsets.shape, indices.shape, offsets.dtype) == ((compressed + 1,), values.shape, indices.dtype)
-    if (
-        not fits
-        or len(indices.shape) != 1
-        or indices.dtype not in INDEX_DTYPES
-        or (indices.numel and 0 in sparse.shape)
-    ):
+    batch, compressed = sparse.shape[:-2], sparse.shape[-2 if sparse.layout == torch.sparse_csr else -1]
+    found = offsets.shape, indices.shape[:-1], indices.shape, offsets.dtype
+    fits = indices.shape and found == ((*batch, compressed + 1), batch, values.shape, indices.dtype)
+    if not fits or indices.dtype not in INDEX_DTYPES or (indices.numel and 0 in sparse.shape):
         with errors_are_final():
             parts = ", ".join(f"{list(part.shape)} of {part.dtype}" for part in sparse.parts)
             raise RuntimeError(f"{name}(): {parts} do not make a sparse matrix of shape {list(sparse.shape)}")
-    check_counts(indices.numel, *sparse.shape)
+    check_counts(indices.numel, *sparse.shape[-2:])
 
 
-def _product_shape(name: str, left: tuple[int, ...], right: tuple[int, ...]) -> tuple[int, ...]:
-    if (len(left), len(right)) != (2, 2) or left[1] != right[0]:
-        raise RuntimeError(f"{name}(): shapes {list(left)} and {list(right)} cannot be multiplied as matrices")
-    return left[0], right[1]
+def _joined(sparse: SparseOperand, batches: int) -> SparseOperand:
+    """One matrix, with that many of a batch along its diagonal. The values stay as they are."""
+    if len(sparse.shape) == 2 and batches == 1:
+        return sparse
+    (offsets, indices, values), (rows, columns) = sparse.parts, sparse.shape[-2:]
+    check_counts(batches * indices.shape[-1], batches * rows, batches * columns)
+    plain_size = columns if sparse.layout == torch.sparse_csr else rows
+    pattern = plan_joined_batches(as_contiguous(offsets), as_contiguous(indices), batches, plain_size)
+    return SparseOperand(sparse.layout, (batches * rows, batches * columns), (*pattern, values))
 
 
 def _edges_of(name: str, sparse: SparseOperand, transposed: bool = False) -> Edges:
@@ -162,11 +199,19 @@ def _edges_of(name: str, sparse: SparseOperand, transposed: bool = False) -> Edg
     return Edges(*plan_shared_sort(name, indices, sparse.shape[transposed]), compressed, weight)
 
 
-def _as_rows(matrix: Operand, transposed: bool) -> Operand:
-    """The matrix or its transpose, with contiguous rows, since each is read many times."""
-    along = 0 if transposed else 1
-    if matrix.shape[along] != 1 and matrix.strides[along] != 1:
-        source, strides = matrix, (1, matrix.shape[0]) if transposed else None
-        matrix = new(source.shape, source.dtype, source.device, strides)
-        invoke(aten.copy_.default, matrix, source)
-    return Operand((matrix.shape[1 - along], matrix.shape[along]), (matrix.strides[1 - along], 1), matrix.pointer)
+def _strides_of_rows(shape: Sequence[int], row_axes: list[int]) -> tuple[int, ...]:
+    """Those of a contiguous matrix, whose rows these axes number."""
+    return dense_strides(shape, [*row_axes, *[axis for axis in range(len(shape)) if axis not in row_axes]][::-1])
+
+
+def _as_rows(tensor: Operand, row_axes: list[int], shape: tuple[int, ...] | None = None) -> Operand:
+    """The tensor, broadcast to `shape`, as such a matrix. Each row is contiguous, since it is read many times."""
+    shape = shape or tensor.shape
+    strides, rows = _strides_of_rows(shape, row_axes), math.prod([shape[axis] for axis in row_axes])
+    width = math.prod([size for axis, size in enumerate(shape) if axis not in row_axes])
+    # Rows that one axis numbers may lie any distance apart.
+    fixed = [axis for axis, size in enumerate(shape) if [axis] != row_axes and size != 1]
+    if tensor.shape != shape or any(tensor.strides[axis] != strides[axis] for axis in fixed):
+        source, tensor = tensor, new(shape, tensor.dtype, tensor.device, strides)
+        invoke(aten.copy_.default, tensor, source)
+    return Operand((rows, width), (tensor.strides[row_axes[0]] if len(row_axes) == 1 else width, 1), tensor.pointer)

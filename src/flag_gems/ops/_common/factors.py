@@ -10,24 +10,26 @@ from ...kernels.bsr.block_pattern import Pattern
 from ...kernels.bsr.block_product import Product
 from ...kernels.bsr.block_steps import plan_block_product
 from ...kernels.common.dtypes import computed_in
-from ...runtime.arguments import BLOCK_LAYOUTS, ELEMENT_LAYOUTS, allows_tf32
+from ...runtime.arguments import BLOCK_LAYOUTS, COMPRESSED_LAYOUTS, ELEMENT_LAYOUTS, allows_tf32
 from ...runtime.executor import planner
 from ...runtime.fallback import UnsupportedError, errors_are_final
-from ...runtime.operand import Operand, SparseOperand, broadcast_shape, contiguous_strides, is_same_tensor, may_overlap
+from ...runtime.operand import Operand, SparseOperand, contiguous_strides, is_same_tensor, may_overlap
 from ...runtime.scalars import Number
 from ...runtime.tracing import as_contiguous, invoke, mark_written, new, scalar_bits
 from .aliasing import check_out, prepare_out, resize
 from .checks import INDEX_DTYPES, check_bias, check_factor_types
 from .compressed import element_product
-
-RANKS = {"mm": 2, "addmm": 2, "addmm_": 2, "bmm": 3, "baddbmm": 3, "baddbmm_": 3}
+from .product_shapes import product_shape
 
 Factor = Operand | SparseOperand
 
 
 def _check_layouts(name: str, left: Factor, right: Factor, *others: Factor | None) -> None:
-    """One factor is compressed, and every other tensor is dense. Composites split a CSR product up, as in native."""
-    layouts, covered = (left.layout, right.layout), BLOCK_LAYOUTS + (ELEMENT_LAYOUTS if RANKS.get(name) == 2 else ())
+    """One factor is compressed, and every other tensor is dense."""
+    layouts = left.layout, right.layout
+    # As in native, a composite splits a CSR product without batches up, so that `mm` or `addmm` counts it.
+    is_split = name in ("matmul", "linear") and max(len(left.shape), len(right.shape)) <= 2
+    covered = BLOCK_LAYOUTS if is_split else COMPRESSED_LAYOUTS
     if torch.strided not in layouts or not (layouts[0] in covered or layouts[1] in covered):
         raise UnsupportedError(f"{layouts[0]} @ {layouts[1]}")
     for other in others:
@@ -66,10 +68,9 @@ def _block_product(name: str, left: Factor, right: Factor, bias: Any, beta: Numb
     # The sparse factor as a dense one would be, but with its batch strides in whole patterns.
     patterns = Operand(sparse.shape, contiguous_strides((*sparse.shape[:-2], 1, 1)), values.pointer)
     first, second = (patterns, dense) if sparse_first else (dense, patterns)
-    _check_ranks(name, first, second)
+    shape = product_shape(name, first.shape, second.shape)
     if name == "linear":
         second = transposed(second)
-    shape = _result_shape(name, first.shape, second.shape)
     check_bias(name, bias, shape)
     alpha_bits, beta_bits = (scalar_bits(scalar, computed_in(dense.dtype)) for scalar in (alpha, beta))
     result = _destination(name, shape, out, dense, [*sparse.parts, dense], bias)
@@ -102,8 +103,9 @@ def _block_product(name: str, left: Factor, right: Factor, bias: Any, beta: Numb
 
 
 @planner
-def new_product(name: str, left: Factor, right: Factor, bias: Operand | None) -> Operand:
-    return multiply(name, left, right, bias)
+def spmm(left: Factor, right: Factor, alpha: Number) -> Operand:
+    """alpha * left @ right, as `matmul` broadcasts it."""
+    return multiply("spmm", left, right, None, 1, alpha)
 
 
 def _destination(
@@ -142,28 +144,6 @@ def pattern_of(name: str, sparse: SparseOperand) -> Pattern:
             return Pattern(math.prod(batch), rows, columns, indices.shape[-1], *lists)
     parts = ", ".join(f"{list(part.shape)} of {part.dtype}" for part in sparse.parts)
     raise RuntimeError(f"{name}(): {parts} do not make a block-sparse tensor of shape {list(sparse.shape)}")
-
-
-def _check_ranks(name: str, left: Operand, right: Operand) -> None:
-    ranks = len(left.shape), len(right.shape)
-    if name in RANKS and (ranks != (RANKS[name],) * 2 or left.shape[:-2] != right.shape[:-2]):
-        wanted = "matrices" if RANKS[name] == 2 else "3-D tensors with the same batch size"
-    elif name == "addmv" and ranks != (2, 1):
-        wanted = "a matrix and a vector"
-    elif not all(ranks):
-        wanted = "tensors of at least one dimension"
-    elif name == "linear" and ranks[1] > 2:
-        wanted = "an input and a weight of at most two dimensions"
-    else:
-        return
-    raise RuntimeError(f"{name}(): expected {wanted}, but got shapes {list(left.shape)} and {list(right.shape)}")
-
-
-def _result_shape(name: str, left: Sequence[int], right: Sequence[int]) -> tuple[int, ...]:
-    batch = broadcast_shape(left[:-2], right[:-2])
-    if batch is None or left[-1] != right[-2:][0]:
-        raise RuntimeError(f"{name}(): shapes {list(left)} and {list(right)} cannot be multiplied")
-    return (*batch, *left[-2:-1], *right[1:][-1:])
 
 
 def _expanded(operand: Operand, shape: Sequence[int]) -> Operand:

@@ -11,16 +11,17 @@ from ...runtime.executor import planner
 from ...runtime.fallback import UnsupportedError, errors_are_final
 from ...runtime.operand import Operand, SparseOperand
 from ...runtime.scalars import Number
-from ...runtime.tracing import as_contiguous, invoke, new, reshaped, scalar_bits
+from ...runtime.tracing import expanded_copy, new, reshaped, scalar_bits
 from .checks import check_factor_types
 from .factors import multiply, pattern_of, transposed
+from .product_shapes import check_sampled_shapes
 
 LAYER = "block_sparse_linear"
 
 # The planners' parameters, as a schema has them.
 SAMPLED = "Tensor sparse, Tensor left, Tensor right, Scalar beta, Scalar alpha"
-APPLIED = "Tensor x, Tensor values, Tensor? bias, Tensor offsets, Tensor indices, SymInt size, bool transposes"
-CORRELATED = "Tensor left, Tensor right, Tensor offsets, Tensor indices, SymInt height, SymInt width"
+LAYER_SPMM = "Tensor x, Tensor values, Tensor? bias, Tensor offsets, Tensor indices, SymInt size, bool transposes"
+LAYER_SDDMM = "Tensor left, Tensor right, Tensor offsets, Tensor indices, SymInt height, SymInt width"
 
 
 @planner
@@ -36,9 +37,7 @@ def sampled_blocks(sparse: SparseOperand, left: Operand, right: Operand, beta: N
             raise UnsupportedError(f"{sparse.layout} with {factor.layout}")
     check_factor_types(name, values, (left, right), (offsets, indices))
     pattern, batch = pattern_of(name, sparse), left.shape[:-2]
-    wanted = (*batch, sparse.shape[-2], *left.shape[-1:]), (*batch, *left.shape[-1:], sparse.shape[-1])
-    if (left.shape, right.shape) != wanted or sparse.shape[:-2] not in ((), batch):
-        raise RuntimeError(f"{name}(): {list(left.shape)} @ {list(right.shape)} is not {list(sparse.shape)}")
+    check_sampled_shapes(name, sparse.shape, left.shape, right.shape)
     alpha_bits, beta_bits = (scalar_bits(scalar, computed_in(left.dtype)) for scalar in (alpha, beta))
     result = new((*batch, *values.shape[-3:]), left.dtype, left.device)
     if not result.numel:
@@ -49,7 +48,7 @@ def sampled_blocks(sparse: SparseOperand, left: Operand, right: Operand, beta: N
         out, left, right = transposed(out), transposed(right), transposed(left)
     if alpha == 0:  # a term whose factor is 0 is left out, and its NaNs with it
         left = left._replace(shape=(*left.shape[:2], 0))
-    bias = None if beta == 0 else _like(values, result).pointer
+    bias = None if beta == 0 else expanded_copy(values, result.shape).pointer
     tf32 = left.dtype == torch.float32 and allows_tf32()
     plan_sampled_product(SampledProduct(out, left, right, bias, pattern, alpha_bits, beta_bits, tf32))
     return result
@@ -61,16 +60,8 @@ def _in_one_batch(operand: Operand, batches: int, rank: int = 2) -> Operand:
     return reshaped(operand, (batches, *operand.shape[-rank:]))
 
 
-def _like(values: Operand, result: Operand) -> Operand:
-    if values.shape == result.shape:
-        return as_contiguous(values)
-    repeated = new(result.shape, result.dtype, result.device)
-    invoke(torch.ops.aten.copy_.default, repeated, values)
-    return repeated
-
-
 @planner
-def applied_blocks(
+def layer_spmm(
     x: Operand, values: Operand, bias: Operand | None, offsets: Operand, indices: Operand, size: int, transposes: bool
 ) -> Operand:
     """x @ weight + bias, or with the weight's transpose, of [tokens, size]. The weight is BSR of these parts."""
@@ -80,9 +71,7 @@ def applied_blocks(
 
 
 @planner
-def correlated_blocks(
-    left: Operand, right: Operand, offsets: Operand, indices: Operand, height: int, width: int
-) -> Operand:
+def layer_sddmm(left: Operand, right: Operand, offsets: Operand, indices: Operand, height: int, width: int) -> Operand:
     """The blocks of left.T @ right that a BSR pattern stores."""
     unread = Operand((*indices.shape, height, width), (0, 0, 0), left.pointer)
     pattern = SparseOperand(torch.sparse_bsr, (left.shape[1], right.shape[1]), (offsets, indices, unread))

@@ -127,6 +127,15 @@ def is_watched() -> bool:
     )
 
 
+def is_intercepted() -> bool:
+    """Whether a dispatch mode or a transform of `torch.func` lies between a call and its kernel."""
+    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._are_functorch_transforms_active()
+
+
+def below_autograd() -> Any:
+    return torch._C._AutoDispatchBelowAutograd()
+
+
 def cached_routes(overload: Any) -> dict[Any, Any]:
     """Where the Python dispatcher, which traces symbolic shapes, has found the kernel for each key.
 

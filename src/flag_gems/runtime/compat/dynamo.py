@@ -21,10 +21,20 @@ INHERITED = "partitioner_tag", "recompute", "ac_graph_id", "stack_trace", "custo
 
 
 class Rewriting:
-    """`rewrite` changes a graph in place. Cached graphs are reused while `files` and `settings()` stay the same."""
+    """`rewrite` changes a graph in place. Cached graphs are reused while `files` and `settings()` stay the same.
 
-    def __init__(self, rewrite: Callable[[Graph], None], files: Sequence[Path], settings: Callable[[], Any]) -> None:
+    While it is switched on, `is_wanted` decides for each call of a compiled function.
+    """
+
+    def __init__(
+        self,
+        rewrite: Callable[[Graph], None],
+        files: Sequence[Path],
+        settings: Callable[[], Any],
+        is_wanted: Callable[[], bool],
+    ) -> None:
         self.rewrite, self.files, self.settings = rewrite, tuple(map(str, files)), settings
+        self._is_wanted = is_wanted
         self._stance: Any = None  # Dynamo's own `_callback_from_stance`
 
     def switch(self, on: bool) -> None:
@@ -55,7 +65,7 @@ class Rewriting:
 
     def _callback_for(self, callback: Any) -> Any:
         callback = self._stance(callback)
-        if not callback or isinstance(callback, _Callback):
+        if not callback or isinstance(callback, _Callback) or not self._is_wanted():
             return callback
         backend = sys.modules[MODULE].eval_frame.innermost_backend(callback)
         return _Callback(self, callback, backend) if type(backend) is torch._TorchCompileInductorWrapper else callback

@@ -1,6 +1,6 @@
 // Entries in PyTorch's dispatcher that run plans without Python. native.py calls the functions at the end of this file,
 // and encoding.py writes the words that `Entry::run` reads. It is built without access control, to read dispatch tables.
-// Has run with torch 2.11 and 2.13. Where it does not compile, Python does its work.
+// Has run with torch 2.11 to 2.14. Where it does not compile, Python does its work.
 
 #include <Python.h>
 
@@ -55,6 +55,10 @@ void check(int error) {
     TORCH_CHECK(!error, "CUDA error in a kernel of flag_gems: ", text);
 }
 
+bool is_tracked(const Tensor& tensor) {
+    return tensor.defined() && ((tensor.requires_grad() && c10::GradMode::is_enabled()) || tensor._fw_grad(0).defined());
+}
+
 // A call as arguments.py describes it: a key, the inputs in the first registers, and the tensors in the first slots.
 struct Call {
     c10::SmallVector<char, 256> key;
@@ -103,8 +107,7 @@ struct Call {
         constexpr DispatchKeySet plain({DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::SparseCsr, DispatchKey::ADInplaceOrView,
                                         DispatchKey::AutogradFunctionality, DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA});
         if (tensor.key_set().raw_repr() & ~(takes_coo ? plain | c10::sparse_ks : plain).raw_repr()) return false;
-        if (differentiates && ((tensor.requires_grad() && c10::GradMode::is_enabled()) || tensor._fw_grad(0).defined()))
-            return false;
+        if (differentiates && is_tracked(tensor)) return false;
         key.append({'t', char(tensor.layout()), char(tensor.dim())});
         if (tensor.layout() == at::kStrided) return describe_strided(tensor);
         if (tensor.is_sparse()) {
@@ -289,7 +292,7 @@ struct Entry final : c10::OperatorKernel {
     c10::OperatorHandle op;
     DispatchKey key;
     Word number, layouts;  // unless `layouts` is 0, a call passes beneath if no tensor has a layout among its bits
-    bool needs_history;    // whether that tensor must also be compressed, and have a grad_fn that would be used
+    bool has_derivative;   // Python takes the calls that need one; without a plan, the others pass beneath
     const volatile Word *on, *counts_refusals;
     PyObject* logger;  // null if Python takes all its calls
     c10::KernelFunction self, beneath;
@@ -305,8 +308,12 @@ struct Entry final : c10::OperatorKernel {
         // The stack may hold a caller's values beneath the arguments.
         size_t count = op.schema().arguments().size();
         Word setting = Py_IsInitialized() ? *on : OFF;  // PyTorch cannot take a tensor from a Python that is ending
-        auto is_concerned = [&](const IValue& item) { return item.isTensor() && concerns(item.toTensor()); };
+        auto is_concerned = [&](const IValue& item) { return item.isTensor() && layouts >> int(item.toTensor().layout()) & 1; };
         if (layouts && std::none_of(stack->end() - count, stack->end(), is_concerned)) setting = OFF;
+        if (setting != OFF && has_derivative) {
+            auto needs_one = [](const IValue& item) { return item.isTensor() && is_tracked(item.toTensor()); };
+            setting = std::any_of(stack->end() - count, stack->end(), needs_one) ? IN_PYTHON : logger ? setting : OFF;
+        }
         if (setting != OFF && stack->size() > count) {
             Stack own = torch::jit::pop(*stack, count);
             (*this)(op, keys, &own);
@@ -320,31 +327,6 @@ struct Entry final : c10::OperatorKernel {
             if (!results.empty()) return stack->assign(results.begin(), results.end());
         }
         c10::KernelFunction(next_kernel()).callBoxed(op, keys, stack);
-    }
-
-    // Every dense product passes an entry that needs history, and boxing its arguments would take it 0.25 us.
-    template <class Result, class... Arguments>
-    static Result unboxed(c10::OperatorKernel* functor, DispatchKeySet keys, Arguments... arguments) {
-        Entry& entry = *static_cast<Entry*>(functor);
-        if (!(entry.concerns(arguments) || ...))
-            return entry.next_kernel().template call<Result, Arguments...>(entry.op, keys, arguments...);
-        return c10::impl::BoxedKernelWrapper<Result(Arguments...)>::call(entry.self.boxed_kernel_func_, entry.op, keys, arguments...);
-    }
-
-    // For the schema of `mm`, `addmm` or `addmm_`.
-    void* unboxed_product() {
-        using In = const Tensor&;
-        using Factor = const c10::Scalar&;
-        if (op.schema().arguments().size() == 2) return (void*)unboxed<Tensor, In, In>;
-        if (op.schema().is_mutable()) return (void*)unboxed<Tensor&, Tensor&, In, In, Factor, Factor>;
-        return (void*)unboxed<Tensor, In, In, In, Factor, Factor>;
-    }
-
-    bool concerns(const c10::Scalar&) { return false; }
-    bool concerns(const Tensor& tensor) {
-        if (needs_history && !(tensor.key_set().has_all(c10::sparse_csr_ks) && c10::GradMode::is_enabled() && !tensor.is_leaf()))
-            return false;
-        return layouts >> int(tensor.layout()) & 1;
     }
 
     // An override that was beneath this entry when it was attached may have been removed since.
@@ -471,12 +453,11 @@ void set_driver(const Driver* functions) { driver = functions; }
 
 // One without `on` is a fallthrough. Its calls back carry its number.
 Entry* new_entry(const c10::OperatorHandle* op, int key, const Word* on, const Word* counts_refusals, PyObject* logger,
-                 int number, int layouts, int needs_history) {
+                 int number, int layouts, int has_derivative) {
     auto* entry = new Entry(*op);
-    entry->key = DispatchKey(key), entry->number = number, entry->layouts = layouts, entry->needs_history = needs_history;
+    entry->key = DispatchKey(key), entry->number = number, entry->layouts = layouts, entry->has_derivative = has_derivative;
     entry->on = on, entry->counts_refusals = counts_refusals, entry->logger = logger == Py_None ? nullptr : logger;
     entry->self = on ? c10::KernelFunction::makeFromBoxedFunctor(std::unique_ptr<Entry>(entry)) : c10::KernelFunction::makeFallthrough();
-    if (needs_history) entry->self.unboxed_kernel_func_ = entry->unboxed_product();
     return entries.emplace_back(entry);
 }
 

@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _disable_current_modes
+
+from .dispatcher import is_autograd_excluded
 
 
 def is_tracked(tensor: Any) -> bool:
@@ -16,7 +19,7 @@ def is_tracked(tensor: Any) -> bool:
         return False
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
-    if forward_ad._current_level < 0:
+    if forward_ad._current_level < 0 or not torch._C._is_fwd_grad_enabled() or is_autograd_excluded():
         return False
     return is_subclass_like(tensor) or forward_ad.unpack_dual(tensor).tangent is not None
 
@@ -34,6 +37,20 @@ def is_subclass_like(tensor: Any) -> bool:
         or tensor.is_nested
         or tensor._is_zerotensor()
     )
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """As `is_subclass_like`, for a dense tensor, whether or not a dispatch mode is on."""
+    if not is_subclass_like(tensor):
+        return False
+    with _disable_current_modes():
+        return is_subclass_like(tensor)
+
+
+def given_values(sparse: Tensor) -> Tensor:
+    """A view of the very tensor that a compressed one was built from. `values()` hides its version and its history."""
+    below_autograd = torch._C.DispatchKeySet(torch._C.DispatchKey.SparseCsrCPU)  # every device has the same kernel
+    return torch.ops.aten.values.default.redispatch(below_autograd, sparse)
 
 
 def coo_parts(sparse: Tensor) -> tuple[Tensor, ...]:

@@ -1,0 +1,5 @@
+"""The derivatives of sparse products: of sparse tensors inside a context, and of `BlockSparseLinear`."""
+
+from . import aten
+
+aten.install()
