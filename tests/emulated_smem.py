@@ -32,7 +32,7 @@ def clear_four(shared, slots, mask):
     _memory[_slots(slots, 4)[mask.handle.data]] = 0
 
 
-def add(shared, slots, addends, mask):
+def add(shared, slots, addends, mask, contended):
     live = mask.handle.data
     np.add.at(_memory.view(addends.handle.data.dtype), slots.handle.data[live], addends.handle.data[live])
 
@@ -65,6 +65,15 @@ def exchange(shared, slots, values, mask):
     return _tensor(found, tl.int32)
 
 
+def insert(shared, slots, keys, mask, size):
+    places, known = slots.handle.data.copy(), np.zeros_like(mask.handle.data)
+    for lane in np.flatnonzero(mask.handle.data):
+        while _memory[places[lane]] not in (0, keys.handle.data[lane]):
+            places[lane] = (places[lane] + 1) % int(size)
+        known[lane], _memory[places[lane]] = _memory[places[lane]] != 0, keys.handle.data[lane]
+    return _tensor(places, tl.int32), _tensor(known, tl.int1)
+
+
 def increment(shared, slots):
     np.add.at(_memory, _slots(slots)[:, 0], 1)
 
@@ -83,6 +92,6 @@ def take_turns(shared, slots, bits):
 
 def install(monkeypatch):
     for_sums = clear_four, add, keep_largest, load_sum, load
-    for stand_in in (base, *for_sums, load_int, store_int, exchange, increment, thread_ids, take_turns):
+    for stand_in in (base, *for_sums, load_int, store_int, exchange, insert, increment, thread_ids, take_turns):
         monkeypatch.setattr(smem, stand_in.__name__, stand_in)
     monkeypatch.setattr(device, "INTERPRETER", replace(device.INTERPRETER, smem_bytes=1 << 17))

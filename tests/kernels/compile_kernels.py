@@ -9,6 +9,7 @@ import functools
 import json
 import math
 import re
+from unittest import mock
 
 import torch
 import triton
@@ -16,9 +17,10 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
 from flag_gems import registry as ops
+from flag_gems.kernels.scatter import update
 from flag_gems.ops._common import compressed, edges
 from flag_gems.ops._common.sampled_blocks import sampled_blocks
-from flag_gems.runtime import device, executor
+from flag_gems.runtime import device, executor, tracing
 from flag_gems.runtime.compat import compiler, cuda, driver
 from flag_gems.runtime.fallback import UnsupportedError
 from flag_gems.sample_calls import calls_of
@@ -26,11 +28,12 @@ from flag_gems.sample_calls import calls_of
 from ..later_operators import LATER_NAMES
 
 TARGETS = {
+    "sm_75": GPUTarget("cuda", 75, 32),
     "sm_80": GPUTarget("cuda", 80, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
-SHARED_BYTES = {"sm_80": 163 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
+SHARED_BYTES = {"sm_75": 64 << 10, "sm_80": 163 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
 SAMPLE_SHAPES = (1,), (6, 10), (2048, 1024)  # Triton makes an integer that is 1 a constexpr
 TAKE_ALL_SHARED = "gems_scatter_add_tiles_kernel", "gems_private_sums_kernel"
 WRITES_SHARED = re.compile(r"elementwise_inline_asm .*\b(st|red|atom)(\.volatile)?\.shared")
@@ -57,6 +60,7 @@ def call_operators(dtype):
         ops.scatter_(table, 0, where, 1)
     ops.scatter_(table, 0, dense_index, src, "multiply")
     ops.gather_backward(src, table, 0, dense_index, False)
+    ops.gather_backward(src[:1], table, 0, dense_index[:1], False)
     ops.gather_backward(src, empty(64, 2**16), 1, dense_index, False)
     ops.gather_backward(empty(2**20), empty(2**20), 0, index(2**20), False)
     ops.index_put_(table, [index(32)], src, True)
@@ -87,6 +91,23 @@ def call_operators(dtype):
     ops.index_put_(empty(2**17, 2), [index(2**17)], empty(2), True)
     if dtype == torch.bfloat16:
         ops.index_put_(empty(9), [index(2**20)], empty(2**20), True)
+        sum_without_stalls()
+
+
+def sum_without_stalls():
+    def add(rows, count, width, dtype=torch.float16):
+        table, values = torch.empty(rows, width, dtype=dtype), torch.empty(count, width, dtype=dtype)
+        ops.index_add_(table, 0, torch.empty(count, dtype=torch.int64), values)
+
+    add(2**26, 2**20, 1), add(2**24, 2**21, 3), add(2**10, 2**14, 1)
+    with mock.patch.object(update, "choose_strategy", return_value="grouped"):  # which only some cards choose
+        add(99, 99, 64, torch.bfloat16)
+
+
+def linear_with_a_bias(dtype):
+    pattern, values = torch.empty(2, 41, dtype=torch.int64), torch.empty(41, 128, 128, dtype=dtype)
+    weight = torch.sparse_bsr_tensor(*pattern, values, (5120, 5120), check_invariants=False)
+    ops.linear(torch.empty(4096, 5120, dtype=dtype), weight, torch.empty(5120, dtype=dtype))
 
 
 def pool_bags(dtype):
@@ -109,10 +130,11 @@ def reduce_edges(dtype):
     edges.reduced_edges(x, weight, index, index, by_dst, 9, "sum", *ties)
     edges.dotted_edges(x, x, index, index, by_dst, *ties)
     sparse = torch.sparse_csr_tensor(index[:10], index, weight[:, 0].contiguous(), (9, 9), check_invariants=False)
-    ops.addmm(x.flatten(1), sparse.t(), x.flatten(1), beta=2, alpha=2)
-    compressed.sampled_dots(sparse, x.flatten(1), x.flatten(1).t(), 2, 2, False)
+    for matrix in sparse, sparse.t():
+        ops.addmm(x.flatten(1), matrix, x.flatten(1), beta=2, alpha=2)
+    compressed.sampled_dots(sparse, x.flatten(1), x.flatten(1).t(), 2, 2)
     if dtype == torch.bfloat16:  # one pattern for each batch of factors
-        compressed.sampled_dots(sparse, x.movedim(1, 0), x.movedim(0, 2), 0, 1, False)
+        compressed.sampled_dots(sparse, x.movedim(1, 0), x.movedim(0, 2), 0, 1)
     compressed.reduced_rows(sparse, x.flatten(1), "amax", dtype == torch.float32)
 
 
@@ -167,12 +189,13 @@ def assert_runs_once(kernel):
         assert elements % (32 * kernel.metadata.num_warps) == 0, kernel.name
 
 
-def main(name, dtypes, operators):
+def main(name, dtypes, operators, wide):
     target, compiled = TARGETS[name], []
     triton.runtime.driver.set_active(AbsentDriver(target))
     is_nvidia = target.backend == "cuda"
-    sizes = 132, 50 << 20, is_nvidia * (200 << 10), is_nvidia, SHARED_BYTES[name], target.warp_size
-    device.INTERPRETER = device.Hardware(*sizes, is_hopper=name == "sm_90", has_tf32=is_nvidia)
+    sizes = 132, 50 << 20, is_nvidia * (SHARED_BYTES[name] - 2048), is_nvidia, SHARED_BYTES[name], target.warp_size
+    features = {"has_tf32": name in ("sm_80", "sm_90"), "has_vector_atomics": name == "sm_90"}
+    device.INTERPRETER = device.Hardware(*sizes, is_hopper=name == "sm_90", **features)
 
     def compile_instead(step):
         # One operator's name is as good as another's, and each would be compiled anew.
@@ -181,10 +204,11 @@ def main(name, dtypes, operators):
         compiled.append(compiler.compile_variant(variant))
         if not compiler.has_descriptors(variant):  # or else a launcher would be built in vain
             assert compiler.signature_of(variant) == compiled[-1].src.signature
-        if not any(kernel.name == compiled[-1].name for kernel in compiled[:-1]):
+        if wide and not any(kernel.name == compiled[-1].name for kernel in compiled[:-1]):
             narrow, variant = variant, variant._replace(wide=True)
             compiled.append(compiler.compile_variant(variant))
-            assert not (is_nvidia and driver.takes_our_parameters(compiled[-1], narrow))
+            has_integers = int in tracing.leaves_of(variant.kinds)
+            assert not (is_nvidia and has_integers and driver.takes_our_parameters(compiled[-1], narrow))
         assert not is_nvidia or driver.takes_our_parameters(compiled[-1], variant)
         assert compiled[-1].metadata.shared <= SHARED_BYTES[name]
         if step.most_extra_smem:
@@ -207,7 +231,9 @@ def main(name, dtypes, operators):
     executor.launchers_of = lambda plan: list(map(compile_instead, plan.launches))
     JITFunction.__getitem__ = lambda kernel, grid: functools.partial(compile_plain, kernel, grid)
     for dtype in (getattr(torch, name) for name in dtypes):
-        if not operators:
+        if name == "sm_75":  # whose kernels are otherwise those of sm_80, and whose products are slow to compile
+            linear_with_a_bias(dtype)
+        elif not operators:
             call_operators(dtype)
         if dtype == torch.bfloat16:
             call_samples(operators or LATER_NAMES, dtype)
@@ -223,4 +249,5 @@ if __name__ == "__main__":
     parser.add_argument("name", choices=TARGETS)
     parser.add_argument("dtypes", nargs="*", default=["bfloat16", "float32", "float64", "int8", "bool"])
     parser.add_argument("--operators", nargs="*", help="only the samples of these")
+    parser.add_argument("--wide", action="store_true", help="each kernel also with 64-bit offsets")
     main(**vars(parser.parse_args()))

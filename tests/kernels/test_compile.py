@@ -41,13 +41,14 @@ def compile_for(*arguments):
 @every_target
 @for_every_operator
 def test_the_samples_compile(target, chosen_operators):
-    assert compile_for(target, "bfloat16", "--operators", *chosen_operators)["kernels"]
+    assert compile_for(target, "bfloat16", "--wide", "--operators", *chosen_operators)["kernels"]
 
 
 @every_target
 def test_every_kernel_compiles(target):
-    dtypes = () if ALL_SAMPLES or target == "sm_90" else ("bfloat16",)  # which has the most kernels and special cases
-    found = compile_for(target, *dtypes)
+    in_ci = ["bfloat16"]  # which has the most kernels and special cases
+    in_ci += ["float32", "int8", "bool", "--wide"] * (target == "sm_90")
+    found = compile_for(target, *(["--wide"] if ALL_SAMPLES else in_ci))
     need_smem = "radix_sort.py", "reuse.py", "key_scan.py", "private_sums.py"
     nvidia_only = need_smem if target == "gfx942" else ()
     source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py") if path.name not in nvidia_only)
@@ -63,6 +64,10 @@ def test_every_kernel_compiles(target):
             r"wgmma\.mma_async.*m64n16k16",
         ):
             assert any(re.match(wanted, instruction) for instruction in found["instructions"]), wanted
+
+
+def test_a_layer_with_a_bias_fits_a_t4s_shared_memory():
+    assert "gems_bsr_product_kernel" in compile_for("sm_75", "float16")["kernels"]
 
 
 # Each takes a (40, 24) table, n indices below 24, and (n, 24) values.

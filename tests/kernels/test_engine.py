@@ -8,7 +8,7 @@ import torch
 import flag_gems
 from flag_gems.kernels.common import tiling
 from flag_gems.kernels.gather.read import plan_read
-from flag_gems.kernels.scatter import key_scan, segmented_reduce, update, winners, write
+from flag_gems.kernels.scatter import key_scan, segmented_reduce, strategies, update, winners, write
 from flag_gems.kernels.sort import choice, radix_sort, rank_sort
 from flag_gems.kernels.sort.radix_sort import plan_radix_sort
 from flag_gems.kernels.sort.rows import Rows
@@ -48,6 +48,12 @@ def access(rows, width, count, dtype=torch.float32):
     )
 
 
+def small_split(length, *_):
+    steps = segmented_reduce.UNROLL
+    chunks = -(-length // (steps * segmented_reduce.THREADS // 32))
+    return segmented_reduce.Split(lanes=32, steps=steps, chunks=chunks, strips=1)
+
+
 def assert_adds_exactly(rows, width, index, dtype, alpha=1):
     table, src = data((rows, width), dtype), data((len(index), width), dtype, limit=1)
     expected = table.cpu().double().index_add(0, index.cpu(), src.cpu().double(), alpha=alpha)
@@ -85,7 +91,7 @@ def test_narrow_sums_in_a_wider_twin(privately, width, dtype, launches, replan):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int64])
 @pytest.mark.sanitize
 def test_the_winners_are_the_last_writes(law, dim, dtype, launches, replan):
-    replan.setattr(update, "winners_pay", lambda _: True)
+    replan.setattr(strategies, "winners_pay", lambda _: True)
     replan.setattr(winners, "winners_pay", lambda _: True)
     table, index = data((9, 11, 10), dtype)[:, 1:, :8], LAWS[law](8, 300)
     src = data([300 if k == dim else size for k, size in enumerate(table.shape)], dtype, limit=100)
@@ -114,7 +120,7 @@ def test_merged_duplicates(law, reduce, width, dtype, launches, replan):
 @pytest.mark.usefixtures("with_smem")
 def test_both_sides_of_the_choice_to_merge(beyond, launches):
     assert_adds_exactly(9999, 1, LAWS["skewed"](9999, write.FEW_PICKS + beyond), torch.float32)
-    assert launches[0].arguments["merges"] == beyond
+    assert launches[0].arguments["merges"][0] == beyond
 
 
 @pytest.mark.parametrize("law", LAWS)
@@ -122,12 +128,6 @@ def test_both_sides_of_the_choice_to_merge(beyond, launches):
 @pytest.mark.parametrize("name", ["scatter_", "scatter_add_"])
 @pytest.mark.sanitize
 def test_runs_across_groups_chunks_and_levels(law, count, name, launches, replan):
-    def small_split(length, *_, first):
-        steps = segmented_reduce.UNROLL
-        return segmented_reduce.Split(
-            lanes=32, steps=steps, chunks=-(-length // (steps * segmented_reduce.THREADS // 32))
-        )
-
     replan.setattr(segmented_reduce, "choose_split", small_split)
     replan.setattr(update, "scanning_pays", lambda *_: False)
     src = data((count, 5))
@@ -243,9 +243,10 @@ def test_one_pick_of_many_columns_needs_no_sort(picks, columns, sorts, dtype, la
 def test_short_runs_may_stay_unmerged(law, launches, replan):
     replan.setattr(update, "choose_strategy", lambda *_: "atomic")
     replan.setattr(write, "FEW_PICKS", 1)
-    replan.setattr(tiling, "SMALL", 0)
+    for module in tiling, write:
+        replan.setattr(module, "SMALL", 0)
     assert_adds_exactly(700, 3, LAWS[law](700, 1101), torch.float32)
-    assert launches[0].arguments["merges"] == tiling.THREADS
+    assert launches[0].arguments["merges"][0] == tiling.THREADS
 
 
 @pytest.mark.parametrize("beyond", [0, 1])

@@ -1,13 +1,16 @@
 """Both sides of each threshold in the choice of a strategy. The rules are asked as if on an H100."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from flag_gems.kernels.bsr import block_tiles, sampled_tiles
 from flag_gems.kernels.common import tiling
 from flag_gems.kernels.common.access import Access, Axis, Index
+from flag_gems.kernels.common.dtypes import MOST_ROUNDINGS
 from flag_gems.kernels.gather import read
-from flag_gems.kernels.scatter import private_sums, segmented_reduce, tile_sums, update, winners, write
+from flag_gems.kernels.scatter import merged_sums, private_sums, segmented_reduce, strategies, tile_sums, winners, write
 from flag_gems.kernels.sort import choice
 from flag_gems.kernels.sort.rows import Rows
 from flag_gems.runtime.device import Hardware
@@ -20,7 +23,7 @@ f16, f32, f64, i8 = torch.float16, torch.float32, torch.float64, torch.int8
 
 @pytest.fixture(autouse=True)
 def _on_an_h100(monkeypatch):
-    for module in (private_sums, read, tiling, update):
+    for module in (merged_sums, private_sums, read, strategies, tiling, write):
         monkeypatch.setattr(module, "hardware", lambda _: H100)
 
 
@@ -41,23 +44,28 @@ def crossed(lines, picks=6, columns=24):
 
 
 CACHED_LINES, LINE = H100.cache_bytes // (6 * 24 * 8), winners.LINE_BYTES // 4
-BIG, LARGE_ROWS = 10**6, update.LARGE_BYTES // update.WIDE_ROW_BYTES
-WIDE, SWAP_ROWS = update.WIDE_ROW_BYTES // 4, update.MANY_SWAPS // update.SWAP_WIDTH
+BIG, LARGE_ROWS = 10**6, strategies.LARGE_BYTES // strategies.WIDE_ROW_BYTES
+WIDE, SWAP_ROWS = strategies.WIDE_ROW_BYTES // 4, strategies.MANY_SWAPS // strategies.SWAP_WIDTH
 MANY, OFTEN = winners.LEAST_POSITIONS, private_sums.MANY_REPEATS
 FEW_LINES = private_sums.FEW_WAVES * private_sums.RESIDENT * H100.sms // 8
-SUM_ROWS, RANKED = update.LARGE_SUM_BYTES // update.WIDE_ROW_BYTES, choice.most_rows_by_rank(H100)
+SUM_ROWS, RANKED = strategies.LARGE_SUM_BYTES // strategies.WIDE_ROW_BYTES, choice.most_rows_by_rank(H100)
+LONG, LONG_ROWS = strategies.LONG_ROW_BYTES // 4, strategies.LARGE_BYTES // strategies.LONG_ROW_BYTES
 THRESHOLDS = {  # the reduction, a call that stays atomic, its neighbour, and the neighbour's strategy
     "large": ("max", slices(10**5, LARGE_ROWS - 1, WIDE), slices(10**5, LARGE_ROWS, WIDE), "sorted"),
     "large sums": ("add", slices(10**5, SUM_ROWS - 1, WIDE), slices(10**5, SUM_ROWS, WIDE), "sorted"),
-    "a rank sort": ("add", slices(9999, RANKED + 1, 512), slices(9999, RANKED, 512), "sorted"),
+    "a rank sort": ("add", slices(999, RANKED + 1, 512), slices(999, RANKED, 512), "sorted"),
     "16 bits": ("add", slices(10**5, LARGE_ROWS, 64), slices(10**5, LARGE_ROWS, 64, dtype=f16), "sorted"),
     "wide": ("max", slices(10**5, BIG, WIDE - 4), slices(10**5, BIG, WIDE), "sorted"),
-    "aligned": ("add", slices(10**5, SUM_ROWS, WIDE + 1), slices(10**5, SUM_ROWS, WIDE + 4), "sorted"),
+    "aligned": ("max", slices(10**5, SUM_ROWS, WIDE + 1), slices(10**5, SUM_ROWS, WIDE + 4), "sorted"),
+    "ragged sums": ("add", slices(10**5, SUM_ROWS // 2 - 1, 63), slices(10**5, SUM_ROWS // 2, 65), "sorted"),
+    "long rows": ("add", slices(10**5, 10**5, LONG - 4), slices(10**5, 10**5, LONG), "grouped"),
+    "many long rows": ("add", slices(10**5, LONG_ROWS - 1, LONG), slices(10**5, LONG_ROWS, LONG), "grouped"),
+    "few repeats": ("add", *[slices(9999, 9999 * strategies.FEW_REPEATS + k, LONG) for k in (1, 0)], "grouped"),
     "repeating": ("add", slices(SUM_ROWS, SUM_ROWS, WIDE), slices(SUM_ROWS, SUM_ROWS + 1, WIDE), "sorted"),
-    "crowded product": ("multiply", slices(9, 9 * update.CROWDED - 1), slices(9, 9 * update.CROWDED), "sorted"),
+    "crowded product": ("multiply", slices(9, 9 * strategies.CROWDED - 1), slices(9, 9 * strategies.CROWDED), "sorted"),
     "many products": ("multiply", slices(BIG, SWAP_ROWS - 1, 16), slices(BIG, SWAP_ROWS, 16), "sorted"),
     "wide products": ("multiply", slices(BIG, BIG, 15), slices(BIG, BIG, 16), "sorted"),
-    "crowded 16 bits": ("add", slices(9, 575, 16, dtype=f16), slices(9, 576, 16, dtype=f16), "widened"),
+    "roundings": ("add", *[slices(999, MOST_ROUNDINGS + k, 16, dtype=f16) for k in (0, 1)], "merged"),
     "narrow integers": ("add", slices(99, 98, dtype=i8), slices(99, 99, dtype=i8), "widened"),
     "a term a slot": ("add", slices(99, 98, lines=9999), slices(99, 99, lines=9999), "private"),
     "a vector a slot": ("add", slices(99, 395, 4, 9999), slices(99, 396, 4, 9999), "private"),
@@ -83,20 +91,63 @@ THRESHOLDS = {  # the reduction, a call that stays atomic, its neighbour, and th
 @pytest.mark.parametrize("name", THRESHOLDS)
 def test_strategies(name):
     reduce, *sides, strategy = THRESHOLDS[name]
-    assert [update.choose_strategy(side, reduce, deterministic=False) for side in sides] == ["atomic", strategy]
+    assert [strategies.choose_strategy(side, reduce, deterministic=False) for side in sides] == ["atomic", strategy]
+
+
+TWIN = H100.cache_bytes // 4 // strategies.SMALL_TWIN
+WITHOUT_STALLS = {  # a 16-bit sum, with its strategy on an H100 and on an A100
+    "a small call": (slices(BIG, 1000, 64), "merged", "merged"),
+    "too many picks for one launch": (slices(TWIN, 10**5), "widened", "widened"),
+    "rows": (slices(10**5, 10**5, 64), "grouped", "widened"),
+    "rows into a table beyond the cache": (slices(BIG // 2, 10**5, 64), "grouped", "sorted"),
+    "few rows into a huge table": (slices(100 * BIG, 10**5, 64), "sorted", "sorted"),
+    "short lines": (slices(9999, 99, lines=9999), "merged", "merged"),
+    "many lines with one index": (slices(99_999, 9999, lines=999), "compensated", "merged"),
+    "elements into a table that stays cached": (slices(6 * BIG, BIG), "widened", "widened"),
+    "elements into a larger one": (slices(30 * BIG, BIG), "compensated", "sorted"),
+    "more elements than that": (slices(30 * BIG, 60 * BIG), "widened", "widened"),
+}
+
+
+@pytest.mark.parametrize("name", WITHOUT_STALLS)
+def test_strategies_of_16_bit_sums(name, monkeypatch):
+    access, on_hopper, on_ampere = WITHOUT_STALLS[name]
+    table = access.table._replace(pointer=access.table.pointer.cast(torch.bfloat16))
+    access = access._replace(table=table, values=access.values.cast(torch.bfloat16))
+    assert strategies.choose_strategy(access, "add", deterministic=False) == on_hopper
+    for module in merged_sums, write:
+        monkeypatch.setattr(module, "hardware", lambda _: replace(H100, has_vector_atomics=False))
+    assert strategies.choose_strategy(access, "add", deterministic=False) == on_ampere
+
+
+def test_without_vector_atomics_a_warps_adds_are_adjacent(monkeypatch):
+    assert write.has_vector_atomics(rows := slices(9, 9, 64))
+    monkeypatch.setattr(write, "hardware", lambda _: replace(H100, has_vector_atomics=False))
+    assert not write.has_vector_atomics(rows)
+    assert [write.has_atomic_add(slices(9, 9, dtype=dtype)) for dtype in (f32, f16, torch.bfloat16)] == [1, 1, 0]
+
+
+def test_a_mean_of_few_long_groups_is_sorted():
+    sides = slices(96, 40_000, 200), slices(9999, 40_000, 200), slices(96, 9999, 200), slices(96, BIG, 16)
+    assert [strategies.sorting_pays_for_means(side) for side in sides] == [True, False, False, False]
+
+
+def test_very_long_rows_are_read_a_strip_of_each_at_a_time():
+    sides = [read.tile_read(slices(128, 128, columns)) for columns in (1 << 16, 1 << 20)]
+    assert [len(side.tiles) > 2 for side in sides] == [False, True]
 
 
 def test_sparse_winners_need_keys_without_gaps():
     def strategy(between_planes, between_columns):
         axes = Axis(50, between_planes, 32_000, (500,)), Axis(64, between_columns, 500, (0,)), Axis(500, 0, 1, (1,))
-        return update.choose_strategy(slices(1000, 1, lines=50 * 64)._replace(axes=axes), None, deterministic=False)
+        return strategies.choose_strategy(slices(1000, 1, lines=50 * 64)._replace(axes=axes), None, deterministic=False)
 
     assert [strategy(64_000, 1000), strategy(1000, 50_000)] == ["atomic", "winners"]
 
 
 def test_only_sums_without_repeats_stay_atomic():
     sparse = slices(BIG, BIG, WIDE)
-    assert [update.choose_strategy(sparse, reduce, False) for reduce in ("add", "min")] == ["atomic", "sorted"]
+    assert [strategies.choose_strategy(sparse, reduce, False) for reduce in ("add", "min")] == ["atomic", "sorted"]
 
 
 @pytest.mark.parametrize("arguments", [{"mean": True}, {"old": "dropped"}, {"old": "absent"}])
@@ -210,6 +261,13 @@ def test_short_runs_are_merged_only_in_the_narrowest_rows():
     sides = (long - 1, narrowest + 1), (long, narrowest + 1), (long - 1, narrowest)
     assert [nearness(*side) for side in sides] == [tiling.THREADS, 1, 1]
     assert nearness(*sides[0], by_element) == 1
+
+
+def test_a_few_duplicates_stay_unmerged_where_their_queue_would_be_short():
+    def few(picks, method="add"):
+        return write.few_duplicates(access := slices(BIG, picks), method, tiling.tile(access))
+
+    assert few(10**4) > few(10**6) > few(10**7) == few(10**4, "swap") == 0
 
 
 def patch_of_write(bound, picks, lines, index_strides):

@@ -1,6 +1,8 @@
 """COO tensors that store whole rows: `coalesce`, `sparse_mask` and sums with a dense tensor."""
 
 import contextlib
+import gc
+import weakref
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ from hypothesis import strategies as st
 
 import flag_gems
 from flag_gems.kernels.sort import choice, radix_sort
-from flag_gems.runtime import native, tracing
+from flag_gems.runtime import fallback, native, tracing
 
 from ..accuracy_utils import ALL_FLOAT_DTYPES, DEVICE, data, determinism, gems_assert_equal, indices
 from ..conftest import NATIVE
@@ -229,3 +231,20 @@ def test_filters(excluded, left):
         for call in CALLS.values():
             call(data((9, 4)), rows())
     assert gems.report().keys() & CALLS.keys() == left
+
+
+def test_a_tolerated_fallback_keeps_nothing_alive():
+    def call(tensor):
+        with fallback.tolerated():
+            raise fallback.UnsupportedError("a reason")
+
+    tensor = torch.ones(1)
+    reference = weakref.ref(tensor)
+    gc.disable()
+    try:
+        with contextlib.suppress(fallback.ToleratedError):
+            call(tensor)
+        del tensor
+        assert reference() is None
+    finally:
+        gc.enable()

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 import flag_gems
+from flag_gems.kernels.gather import bags
 from flag_gems.ops import csr
 from flag_gems.ops._common import compressed
 
@@ -186,48 +187,18 @@ def test_a_broken_pattern_is_noticed(offsets, indices):
             ours(torch.mm, *factors)
 
 
-@pytest.mark.parametrize(
-    ("width", "dtype", "per_row", "is_native"),
-    [
-        (64, torch.float32, 4, True),
-        (64, torch.float32, 3, False),
-        (60, torch.float32, 8, False),
-        (64, torch.float64, 4, True),
-        (64, torch.float16, 4, False),
-        *[(65, torch.float16, 4, True)] * (DEVICE == "cuda"),  # the CPU has no such product
-    ],
-)
-def test_where_cusparse_wins_it_runs_unless_we_must(width, dtype, per_row, is_native, replan):
-    replan.setattr(compressed, "MANY_TERMS", 5 * 3 * 64)
-    sparse, dense = torch.ones(5, per_row, dtype=dtype, device=DEVICE).to_sparse_csr(), data((per_row, width), dtype)
-    for _ in range(2):
-        with flag_gems.use_gems() as gems:
-            found = sparse @ dense
-        assert gems.report()["mm"]["reasons"] == ({compressed.SLOWER: 1} if is_native else {})
-        gems_assert_equal(ours(torch.mm, sparse, dense), found)
-    with flag_gems.use_gems() as gems, determinism(True):
-        sparse @ dense
-    assert not gems.report()["mm"]["native"]
-
-
-@pytest.mark.parametrize(("width", "least_terms", "native"), [(65, 20 * 65, 1), (65, 20 * 65 + 1, 0), (64, 1, 0)])
-def test_large_sampled_products_without_vectors_go_to_native(width, least_terms, native, replan):
-    replan.setattr(compressed, "MANY_TERMS", least_terms)
-    arguments = torch.ones(5, 4, device=DEVICE).to_sparse_csr(), data((5, width)), data((4, width)).t()
+@pytest.mark.parametrize("width", [1, 3, 47, 64, 65, 301])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.sanitize
+def test_skewed_rows_of_any_width_stay_ours(width, dtype, replan):
+    replan.setattr(bags, "choose_piece", lambda _: 8)
+    lengths = torch.tensor([0, 40, 3, 8, 9, 0, 17, 1], device=DEVICE)
+    full = data((8, 40), dtype, limit=2) * (torch.arange(40, device=DEVICE) < lengths[:, None])
+    dense, bias = data((40, width), dtype, limit=2), data((8, width), dtype)
     with flag_gems.use_gems() as gems:
-        found = torch.sparse.sampled_addmm(*arguments)
-    assert gems.report()["sparse_sampled_addmm"]["native"] == native
-    gems_assert_equal(ours(torch.sparse.sampled_addmm, *arguments).values(), found.values())
-
-
-def test_a_reductions_backward_stays_ours_since_a_gpu_has_no_other(replan):
-    replan.setattr(compressed, "MANY_TERMS", 1)
-    arguments = torch.ones(5, 4, device=DEVICE).to_sparse_csr(), data((4, 65)), data((5, 65))
-    with flag_gems.use_gems() as gems:
-        found = reduced(*arguments, "sum")
-    assert gems.report()["_sparse_mm_reduce_impl_backward"] == {"gems": 1, "native": 0, "reasons": {}}
-    for own, expected in zip(found, reduced(*[tensor.cpu() for tensor in arguments], "sum"), strict=True):
-        gems_assert_equal(own, expected)
+        found = torch.addmm(bias, full.to_sparse_csr(), dense, beta=2, alpha=3)
+    assert gems.report()["addmm"] == {"gems": 1, "native": 0, "reasons": {}}
+    gems_assert_equal(found, (2 * bias.double() + 3 * full.double() @ dense.double()).to(dtype))
 
 
 def test_the_unpublished_operators_are_recorded_however_logging_is_set_up(tmp_path, monkeypatch):

@@ -159,10 +159,10 @@ def test_strides(mode):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize(("width", "is_spread"), [(15, False), (17, True), (18, False), (131, True)])
+@pytest.mark.parametrize(("width", "is_spread"), [(3, False), (7, True), (18, True), (131, True)])
 def test_odd_widths(mode, width, is_spread, launches):
     assert_trains_like_native(data((5, width)), indices(5, (259,)), offsets_of([1, 256, 0, 2]), mode=mode)
-    assert launches[0].arguments["APART"] == is_spread
+    assert (launches[0].arguments["PARTS"] > 1) == is_spread
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import flag_gems
+from flag_gems.kernels.common.dtypes import MOST_ROUNDINGS
 from flag_gems.kernels.scatter import private_sums, tile_sums
 
 from ..accuracy_utils import (
@@ -107,6 +108,9 @@ def test_backward_on_every_path(shape, dim, index_shape, dtype, path, launches, 
         replan.setattr(tile_sums, "choose_tile", lambda sums, card: choose_tile(sums, replace(card, smem_bytes=0)))
     torch.full(shape, torch.nan, dtype=dtype, device=DEVICE)  # poisons the memory that the result will get
     assert_backward_like_native(shape, dim, indices(shape[dim], index_shape), dtype)
+    if dtype == torch.bfloat16 and index_shape[dim] > MOST_ROUNDINGS and path != "smem":  # its atomics could stall
+        assert "gems_scatter_add_tiles_kernel" not in launches.kernels
+        return
     assert launches.kernels == (
         ["gems_scatter_add_tiles_kernel"] if fused else ["gems_zero_fill_kernel", "gems_write_by_index_kernel"]
     )

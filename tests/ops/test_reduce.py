@@ -19,7 +19,7 @@ from ..accuracy_utils import (
     gems_assert_equal,
     indices,
 )
-from ..kernels.test_engine import LAWS
+from ..kernels.test_engine import LAWS, small_split
 
 pytestmark = [pytest.mark.scatter_reduce, pytest.mark.index_reduce]
 
@@ -65,11 +65,6 @@ def test_both_strategies_on_rows_with_gaps(strategy, reduce, include_self, dtype
 @pytest.mark.parametrize(("reduce", "include_self"), [("mean", True), ("mean", False), ("amin", False)])
 @pytest.mark.parametrize("strategy", ["sorted"], indirect=True)
 def test_runs_across_groups_chunks_and_levels(law, reduce, include_self, strategy, launches, replan):
-    def small_split(length, *_, first):
-        return segmented_reduce.Split(
-            32, segmented_reduce.UNROLL, -(-length // (segmented_reduce.UNROLL * segmented_reduce.THREADS // 32))
-        )
-
     replan.setattr(segmented_reduce, "choose_split", small_split)
     assert_like_native(by_rows(reduce, include_self), data((40, 5)), LAWS[law](40, 600), data((600, 5), limit=99))
     assert launches.kernels.count("gems_segmented_reduce_kernel") == 3

@@ -127,13 +127,14 @@ def test_fp16_neighbours_keep_their_bits(part):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_half_precision_sums_do_not_stall(dtype):
+@pytest.mark.parametrize("size", [1, 9000])
+def test_half_precision_sums_do_not_stall(dtype, size):
     index, src = indices(1, (8000,)), torch.full((8000,), 0.01, dtype=dtype, device=DEVICE)
     for found in (
-        operators.index_add_(src.new_zeros(1), 0, index, src),
-        operators.gather_backward(src, src[:1], 0, index, False),
+        operators.index_add_(src.new_zeros(size), 0, index, src),
+        operators.gather_backward(src, src.new_zeros(size), 0, index, False),
     ):
-        assert math.isclose(found.item(), 80, rel_tol=0.01)
+        assert math.isclose(found[0].item(), 80, rel_tol=0.01)
 
 
 @pytest.mark.parametrize("name", ["scatter_add_", "index_add_"])

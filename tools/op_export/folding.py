@@ -15,12 +15,18 @@ KNOWN = {
     "private_sums_pay(access, mean, reduction.old)": False,
     "private_sums_pay(access, old='absent')": False,
     "strategy == 'private'": False,
+    "_can_group(access)": False,
+    "_groups_beat_atomics(access)": False,
+    "strategy == 'grouped'": False,
+    "strategy == 'merged'": False,
+    "merged": False,
+    "MERGES_ALL": False,
     "merges is not None": False,
     "SHARED": False,
     "shared is None": True,
     "PTX": False,
 }
-NEEDLESS_CALLS = ("launch_dependents", "wait_for_primary", "follow_primary")
+NEEDLESS_CALLS = ("launch_dependents", "wait_for_primary", "follow_primary", "merged = tile_merged")
 DROPPED = b"# dropped\n"  # holds the place of a line
 
 
@@ -30,7 +36,7 @@ def folded(source: str) -> str:
         kept: list[ast.stmt] | ast.expr
         if isinstance(node, ast.If | ast.IfExp) and (truth := _truth_of(node.test)) is not None:
             kept = node.body if truth else node.orelse
-        elif isinstance(node, ast.Expr) and ast.unparse(node).partition("(")[0] in NEEDLESS_CALLS:
+        elif isinstance(node, ast.Expr | ast.Assign) and ast.unparse(node).partition("(")[0] in NEEDLESS_CALLS:
             kept = []
         else:
             continue

@@ -194,7 +194,7 @@ def _in_order(weight: Tensor, dense: Tensor, form: Form) -> tuple[Tensor, Tensor
 
 def _multiply(weight: Tensor, dense: Tensor, form: Form) -> Tensor:
     left, right = _in_order(weight, dense, form)
-    # `mm` counts the call, and knows where cuSPARSE is faster.
+    # `mm` counts the call.
     if weight.layout in ELEMENT_LAYOUTS and (left.dim(), right.dim(), form.alpha) == (2, 2, 1) and contexts.is_on("mm"):
         return left.mm(right)
     with contextlib.suppress(UnsupportedError):

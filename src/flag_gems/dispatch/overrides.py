@@ -1,6 +1,5 @@
 """Which operators are on, and the choice that each makes between our function and native."""
 
-import contextvars
 import ctypes
 import dataclasses
 import functools
@@ -16,10 +15,8 @@ from ..runtime.entries import IN_PYTHON, OFF, ON, Entries, Entry
 from ..runtime.fallback import (
     REJECTED,
     DecomposeError,
-    SlowerError,
     ToleratedError,
     UnsupportedError,
-    insists,
     is_rejection,
     reason_of,
 )
@@ -120,22 +117,12 @@ class Overrides:
         overload, (key,) = dispatcher.overload_named(row.overload), row.dispatch_keys
         return Entry(overload, key, repair, self._switches[name], None, row.layouts)
 
-    def _call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        try:
-            return function(*args, **kwargs)
-        except SlowerError:
-            if not self._is_strict():
-                raise
-        insisting = contextvars.copy_context()
-        insisting.run(insists.set, True)
-        return insisting.run(function, *args, **kwargs)
-
     def _entries_for(self, row: Row) -> list[Entry]:
         function, name, overload = row.implementation, row.function.__name__, dispatcher.overload_named(row.overload)
 
         def override(_keyset: Any, *args: Any, **kwargs: Any) -> Any:
             try:
-                result = self._call(function, args, kwargs)
+                result = function(*args, **kwargs)
             except DecomposeError:
                 return NotImplemented
             except UnsupportedError as reason:

@@ -13,7 +13,8 @@ from ..kernels.common.access import Access, Axis, Index
 from ..kernels.common.dtypes import computed_in
 from ..kernels.gather.read import plan_read
 from ..kernels.scatter.segmented_reduce import plan_segmented_reduce
-from ..kernels.scatter.update import plan_in_order, plan_update
+from ..kernels.scatter.update import plan_in_order
+from ..kernels.scatter.write import plan_write
 from ..kernels.sort.choice import plan_sort
 from ..kernels.sort.rows import Rows
 from ..kernels.sort.runs import plan_runs
@@ -122,7 +123,7 @@ def _sparse_add(inp: Operand, other: SparseOperand, alpha: Number, out: Operand)
     check_disjoint(out, index)
     access = access_slices(out, 0, index, apart_from(out, values))
     if other.is_coalesced:
-        plan_update(access, "add", False, alpha_bits)
+        plan_write(access, "add", alpha_bits)
     else:  # Adagrad and SparseAdam pass coalesced rows without the flag
         plan_in_order(Rows.of(access)._replace(is_often_sorted=True), "add", alpha_bits)
     return out

@@ -22,7 +22,7 @@ def sparse_sampled_addmm(inp: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Numbe
     """beta * inp + alpha * mat1 @ mat2, at the elements that `inp` stores."""
     if isinstance(alpha, complex) or isinstance(beta, complex):
         raise UnsupportedError("a complex factor")
-    out = with_values(inp, sampled_values(inp, mat1, mat2, beta, alpha, may_decline=True), copies_pattern=True)
+    out = with_values(inp, sampled_values(inp, mat1, mat2, beta, alpha), copies_pattern=True)
     logger.debug("GEMS SPARSE_SAMPLED_ADDMM")
     return out
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.common.clear import plan_clear
-from ..kernels.gather.bags import Bags, plan_bags
+from ..kernels.gather.bags import BagResults, Bags, plan_bags
 from ..kernels.gather.row_dots import plan_row_dots
 from ..kernels.scatter.row_gather import RowGather
 from ..kernels.scatter.segmented_reduce import plan_segmented_reduce
@@ -103,11 +103,11 @@ def _forward(
             total=count,
             length=length,
             has_last_offset=has_last_offset,
-            checks_ends=not is_gpu(weight),
+            ends="ignored" if is_gpu(weight) else "within",
             mode=MODES[mode],
             padding=maximum(padding, -1),
         )
-        plan_bags(bags, out.pointer, sizes.pointer, winners.pointer, bag_of.pointer)
+        plan_bags(bags, BagResults(out.pointer, sizes.pointer, winners.pointer, bag_of.pointer))
     else:
         zeroed(sizes), zeroed(bag_of)
     results = out, bag_of, sizes, winners

@@ -86,7 +86,7 @@ def _index_put(
     source = scalar_bits(scalar, target.dtype) if is_scalar else values.pointer
     access = selection.access(source, broadcast_strides(values, shape))
     if is_scalar:
-        plan_update_with_scalar(access, reduce, round_once=bool(accumulate))
+        plan_update_with_scalar(access, reduce, is_deterministic(), round_once=bool(accumulate))
     else:
         plan_update(access, reduce, is_deterministic() or bool(accumulate))
     return target

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from .compat.tensors import coo_parts
-from .fallback import insists
 from .operand import Buffer, Operand, Pointer, SparseOperand
 from .scalars import bits_of
 from .sizes import Real
@@ -43,7 +42,7 @@ def describe(arguments: Iterable[Any]) -> Description:
     tensors: list[Tensor] = []
     forms = [_form(argument, inputs, tensors) for argument in arguments]
     signs = [2 if value > 1 else -1 if value < 0 else value for value in inputs]
-    modes = torch.are_deterministic_algorithms_enabled(), allows_tf32(), insists.get()
+    modes = torch.are_deterministic_algorithms_enabled(), allows_tf32()
     return Description((modes, forms, signs), inputs, tensors)
 
 

@@ -52,6 +52,7 @@ class Hardware:
     warp_size: int = 32
     is_hopper: bool = False  # later cards have TMA and PDL too, but are untried
     has_tf32: bool = False
+    has_vector_atomics: bool = True  # before sm_90, a float's atomic takes 4 bytes, and one of bf16 is a swap loop
 
     @property
     def has_pdl(self) -> bool:
@@ -73,5 +74,7 @@ def _card(where: torch.device) -> Hardware:  # pragma: no cover - asks a GPU
     shared = card.shared_memory_per_block_optin if is_nvidia else card.shared_memory_per_block
     smem_bytes = shared - TRITONS_OWN_SHARED_BYTES if HAS_SMEM else 0
     sizes = card.multi_processor_count, card.L2_cache_size, smem_bytes
-    major = card.major if is_nvidia else 0
-    return Hardware(*sizes, is_nvidia, shared, card.warp_size, is_hopper=major == 9, has_tf32=major >= 8)
+    older = triton.knobs.runtime.override_arch  # with "sm80", a newer card runs the code of an A100
+    major = 0 if not is_nvidia else int(older.removeprefix("sm")) // 10 if older else card.major
+    features = {"is_hopper": major == 9, "has_tf32": major >= 8, "has_vector_atomics": major >= 9}
+    return Hardware(*sizes, is_nvidia, shared, card.warp_size, **features)

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from contextvars import ContextVar
 from typing import Any
 
 from .compat.tensors import is_subclass_like
@@ -14,23 +13,16 @@ class UnsupportedError(NotImplementedError):
     """The native kernel must run this call. The message is the reason that reports show."""
 
 
-class SlowerError(UnsupportedError):
-    """The native kernel is faster on this call. While `insists` is set, a planner does not raise it."""
-
-
 class ToleratedError(UnsupportedError):
     """It is counted, but `strict` lets it pass: strict programs that make this call predate our entry for it."""
 
 
-@contextlib.contextmanager
-def tolerated() -> Iterator[None]:
-    try:
-        yield
-    except UnsupportedError as reason:
-        raise ToleratedError(*reason.args) from None
+class tolerated(contextlib.AbstractContextManager[None]):  # noqa: N801
+    """A class, since a generator's frame and the exception would keep each other, and the call's tensors, alive."""
 
-
-insists: ContextVar[bool] = ContextVar("insists", default=False)
+    def __exit__(self, _: Any, reason: BaseException | None, __: Any) -> None:
+        if isinstance(reason, UnsupportedError):
+            raise ToleratedError(*reason.args) from None
 
 
 class DecomposeError(NotImplementedError):

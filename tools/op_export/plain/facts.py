@@ -17,7 +17,8 @@ def hardware(where: torch.device) -> Hardware:
     if where.type == "cpu":
         return INTERPRETER
     card = torch_device_fn.get_device_properties(where)
-    return Hardware(card.multi_processor_count, card.L2_cache_size, smem_bytes=0, warp_size=card.warp_size)
+    features = {"warp_size": card.warp_size, "has_vector_atomics": card.major >= 9}
+    return Hardware(card.multi_processor_count, card.L2_cache_size, smem_bytes=0, **features)
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,6 +15,7 @@ KERNEL_RANK = 4
 ELEMENTS_TILE, ROWS_TILE, WARPS = 128, 1024, 4
 WIDEST_ROW, WIDEST_CROWDED_ROW = 128, 32  # a taller tile finds more rows to combine
 CROWDED = 64  # terms for each row of the result
+MOST_ROUNDINGS = 8
 # Narrow types are summed in a wider copy: few backends have their atomics, and a 16-bit sum stalls.
 SUM_DTYPES = {
     **dict.fromkeys((torch.float16, torch.bfloat16), torch.float32),
@@ -214,8 +215,8 @@ def convert(out: torch.Tensor, src: torch.Tensor) -> None:
 
 
 def sum_dtype(out: torch.Tensor, dim: int, index: torch.Tensor) -> torch.dtype:
-    """fp16 has atomics, which will do where an element gets about one term."""
-    if out.dtype == torch.float16 and index.size(dim) <= out.size(dim):
+    """fp16 has atomics, which will do where no element can be rounded often."""
+    if out.dtype == torch.float16 and index.size(dim) <= MOST_ROUNDINGS:
         return out.dtype
     return SUM_DTYPES.get(out.dtype, out.dtype)
 

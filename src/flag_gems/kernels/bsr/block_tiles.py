@@ -84,6 +84,9 @@ def choose_tile(shape: Shape, card: Hardware, full_tiles: dict[int, Tile] = FULL
     if is_fast and card.is_hopper and shape.is_plain and itemsize == 2:
         tile = _with_tma(shape, tile, card)
 
+    # Before sm_80, Triton may pass a whole tile of fp32 sums through shared memory to add a bias.
+    while not card.has_tf32 and 4 * tile.height * tile.width > card.shared_bytes:
+        tile = tile._replace(width=tile.width // 2)
     while (fitting := room // tile.stage_bytes(shape.dtype)) < min(tile.stages, 3):
         is_deep = tile.depth > SHORTEST_SIDE
         tile = tile._replace(depth=tile.depth // 2) if is_deep else tile._replace(width=tile.width // 2)

@@ -9,8 +9,13 @@ from .reductions import combine
 
 
 @triton.jit
-def add_atomically(base: tl.tensor, offsets: tl.tensor, addends: tl.tensor, mask: tl.tensor, span: tl.tensor) -> None:
-    """base[offsets] += addends, for lanes that are not neighbours. `base` has `span` elements."""
+def add_atomically(
+    base: tl.tensor, offsets: tl.tensor, addends: tl.tensor, mask: tl.tensor, span: tl.tensor
+) -> tl.tensor:
+    """base[offsets] += addends, for lanes that are not neighbours. `base` has `span` elements.
+
+    Returns the values that it found.
+    """
     if addends.dtype.primitive_bitwidth == 16:
         # A lone 16-bit add is a compare-and-swap loop, so add to the aligned pair, with -0.0 for the other half.
         half = (offsets + (base.to(tl.int64) >> 1).to(tl.int32)) & 1
@@ -19,11 +24,15 @@ def add_atomically(base: tl.tensor, offsets: tl.tensor, addends: tl.tensor, mask
         bits = addends.to(tl.int16, bitcast=True)
         pair = tl.where(half[:, None] == tl.arange(0, 2)[None, :], bits[:, None], -0x8000).to(tl.int16)
         pair = pair.to(addends.dtype, bitcast=True)
-        tl.atomic_add(vectors(base + first, 2), pair, mask=(mask & paired)[:, None], sem="relaxed")
+        low, high = tl.split(
+            tl.atomic_add(vectors(base + first, 2), pair, mask=(mask & paired)[:, None], sem="relaxed")
+        )
+        found = tl.where(half == 0, low, high)
         if ((base.to(tl.int64) >> 1) | span) & 1:
-            tl.atomic_add(base + offsets, addends, mask=mask & ~paired, sem="relaxed")
+            found = tl.where(paired, found, tl.atomic_add(base + offsets, addends, mask=mask & ~paired, sem="relaxed"))
     else:
-        tl.atomic_add(base + offsets, addends, mask=mask, sem="relaxed")
+        found = tl.atomic_add(base + offsets, addends, mask=mask, sem="relaxed")
+    return found
 
 
 @triton.jit
@@ -75,13 +84,13 @@ def update_by_swapping(
         if REDUCE == "max" or REDUCE == "min":  # what cannot beat a stale extreme cannot beat the current one
             waiting &= changed_bits != 0
         wanted = tl.where(waiting, seen ^ (changed_bits.to(WORD) << shift), seen)
-        found = _swap_if(waiting, words, seen, wanted) if PTX else tl.atomic_cas(words, seen, wanted, sem="relaxed")
+        found = swap_if(waiting, words, seen, wanted) if PTX else tl.atomic_cas(words, seen, wanted, sem="relaxed")
         waiting = waiting & (found != seen)
         seen = found
 
 
 @triton.jit
-def _swap_if(
+def swap_if(
     mask: tl.tensor, words: tl.tensor, seen: tl.tensor, wanted: tl.tensor
 ) -> tl.tensor:  # pragma: no cover - PTX
     """atomic_cas with a mask, which spares the finished lanes' swaps: most of them, if indices repeat. NVIDIA only."""

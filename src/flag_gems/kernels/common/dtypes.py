@@ -4,10 +4,17 @@ import torch
 import triton
 import triton.language as tl
 
+MOST_ROUNDINGS = 8  # that one destination of a 16-bit sum may take
+
+
+def rounds(dtype: torch.dtype) -> bool:
+    """Whether a sum would stall if each add were rounded to it."""
+    return dtype in (torch.float16, torch.bfloat16)
+
 
 def computed_in(dtype: torch.dtype) -> torch.dtype:
     """The dtype of `widen`'s result."""
-    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+    return torch.float32 if rounds(dtype) else dtype
 
 
 def divided_in(dtype: torch.dtype) -> torch.dtype:

@@ -25,6 +25,8 @@ SECTOR_BYTES = 32
 SHORTEST_RUN = 8  # of a read's result, whose rows need not start at a sector
 LONG_LINE = 16  # tiles
 MOST_LINES = 8
+LONG_STRIP_BYTES = 16 << 10  # at least
+LONG_ROW = 8  # strips, so that a ragged last one idles few threads
 REVISITS = 2  # picks for each sector of a line, from which keeping it cached repays reading the values in pieces
 CACHE_SHARE = 3  # with lines that filled half of the L2 cache, scattered indices took 30% longer
 # Up to this rank, axes that vanish are replaced by padding, so that a length of 1 needs no kernel of its own.
@@ -42,15 +44,16 @@ class Tiling(NamedTuple):
     strides: tuple[Any, ...]
     lookups: tuple[Any, ...]
     rereads_indices: bool  # on a later pass over all of them
+    threads: int
 
     @property
     def block(self) -> int:
-        return self.steps * THREADS
+        return self.steps * self.threads
 
     @property
     def arguments(self) -> dict[str, Any]:
         """What every tiled kernel is launched with."""
-        sizes = {"BLOCK": self.block, "THREADS": THREADS, "VECTOR": self.vector}
+        sizes = {"BLOCK": self.block, "THREADS": self.threads, "VECTOR": self.vector}
         return {"tiles": self.tiles, "num_warps": self.warps, **sizes}
 
 
@@ -71,30 +74,71 @@ def tile(access: Access, steps: int = STEPS, reads: bool = False, strip: int = 0
     is_large = math.prod([axis.size for axis in axes]) > SMALL * card.sms
     steps = steps if is_large else 1
     patch = _choose_patch(access, axes, reads, strip, lines, steps * THREADS) if is_large and vector == 1 else None
+    if is_large and reads:
+        patch = _patch_of_long_rows(access, axes, vector) or patch
     rereads = is_large and axes[-1].is_column
-    padding = Axis(1, 0, 0, (0,) * len(access.indices))
-    axes += [padding] * (max(1, min(len(access.axes), STEADY_RANK)) - len(axes))
+    axes = _padded(access, axes)
 
     extents = dict(patch or ())
-    digits = [_Digit(extent, k) for k, extent in extents.items()]
-    # Columns with indices of their own go last, so that the part of the table that is being hit stays in the cache.
-    outer = sorted(extents, key=lambda k: axes[k].has_own_indices)
-    digits += [_Digit(ceil_div(axes[k].size, extents[k]), k, extents[k]) for k in outer]
-    digits += [_Digit(axis.size, k) for k, axis in enumerate(axes) if k not in extents]
-    step, limits = _Digit(1, 0, 0), []
+    digits, step, limits = _digits(axes, extents), _Digit(1, 0, 0), []
     if steps > 1:
         place, share = _choose_steps([digit.size for digit in digits], steps)
         size, axis, weight = digits[place]
         step, digits[place] = _Digit(steps, axis, weight * share), _Digit(share, axis, weight)
         limits.append((size, (share, *[int(k == place) for k in range(len(digits))])))
-    limits += [(axes[k].size, tuple([d.weight if d.axis == k else 0 for d in (step, *digits)])) for k in extents]
+    return _assemble(access, axes, extents, [step, *digits], limits, vector, THREADS)._replace(rereads_indices=rereads)
 
-    sizes = [digit.size for digit in digits]
-    in_axes, weights = strides_of([axes[d.axis] for d in (step, *digits)]), [d.weight for d in (step, *digits)]
+
+def tile_in_patches(
+    access: Access, axes: list[Axis], vector: int, extents: list[int], stepping: tuple[int, int], threads: int
+) -> Tiling:
+    """Each program takes one patch of these extents. `stepping` is the axis and the count of a thread's steps."""
+    axes, (along, steps) = _padded(access, axes), stepping
+    patch = dict(enumerate([*extents, *[1] * (len(axes) - len(extents))]))
+    digits, share = _digits(axes, patch), extents[along] // steps
+    digits[along] = _Digit(share, along)
+    return _assemble(access, axes, patch, [_Digit(steps, along, share), *digits], [], vector, threads)
+
+
+def _padded(access: Access, axes: list[Axis]) -> list[Axis]:
+    return axes + [Axis(1, 0, 0, (0,) * len(access.indices))] * (max(1, min(len(access.axes), STEADY_RANK)) - len(axes))
+
+
+def _digits(axes: list[Axis], extents: dict[int, int]) -> list[_Digit]:
+    digits = [_Digit(extent, k) for k, extent in extents.items()]
+    # Columns with indices of their own go last, so that the part of the table that is being hit stays in the cache.
+    outer = sorted(extents, key=lambda k: axes[k].has_own_indices)
+    digits += [_Digit(ceil_div(axes[k].size, extents[k]), k, extents[k]) for k in outer]
+    return digits + [_Digit(axis.size, k) for k, axis in enumerate(axes) if k not in extents]
+
+
+def _assemble(
+    access: Access,
+    axes: list[Axis],
+    extents: dict[int, int],
+    digits: list[_Digit],
+    limits: list[Any],
+    vector: int,
+    threads: int,
+) -> Tiling:
+    """The first of the digits is the step."""
+    limits = limits + [(axes[k].size, tuple([d.weight if d.axis == k else 0 for d in digits])) for k in extents]
+    steps, *sizes = [digit.size for digit in digits]
+    in_axes, weights = strides_of([axes[digit.axis] for digit in digits]), [digit.weight for digit in digits]
     strides = tuple([tuple([a * b for a, b in zip(row, weights, strict=True)]) for row in in_axes])
     lookups = tuple([index.lookup() for index in access.indices])
-    programs, warps = ceil_div(math.prod(sizes), THREADS), THREADS // card.warp_size
-    return Tiling(programs, warps, steps, vector, (radices(sizes), *limits), strides, lookups, rereads)
+    programs, warps = ceil_div(math.prod(sizes), threads), threads // hardware(access.table.device).warp_size
+    return Tiling(programs, warps, steps, vector, (radices(sizes), *limits), strides, lookups, False, threads)
+
+
+def _patch_of_long_rows(access: Access, axes: list[Axis], vector: int) -> Patch | None:
+    """A strip of every pick at a time, so that a row that is picked twice is read from memory once."""
+    if len(axes) < 2 or not axes[0].is_column or axes[1].table:
+        return None
+    cached, itemsize = hardware(access.table.device).cache_bytes // CACHE_SHARE, access.table.dtype.itemsize
+    strip_bytes = floor_pow2(maximum(cached // minimum(axes[1].size, access.line_bytes // itemsize), LONG_STRIP_BYTES))
+    strip = strip_bytes // (vector * itemsize)
+    return ((0, strip), (1, axes[1].size)) if axes[0].size >= LONG_ROW * strip else None
 
 
 def _choose_patch(access: Access, axes: list[Axis], reads: bool, strip: int, lines: int, block: int) -> Patch | None:

@@ -1,6 +1,6 @@
 """Reduces bags: ranges of indices, each of which picks a row of a table.
 
-A thread group goes through one bag in order. A bag longer than `piece` is cut into pieces of that length, the first two
+A thread group goes through one bag. A bag longer than `piece` is cut into pieces of that length, with the first two
 of them joined. At most one such piece then begins in each stretch of `piece` indices, which gives it a group and a slot
 in the workspace. A second launch reduces each long bag's slots as the first reduced rows.
 """
@@ -10,17 +10,24 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ...runtime.operand import Operand, Pointer
+from ...runtime.device import hardware
+from ...runtime.operand import VECTOR_BYTES, Operand, Pointer
+from ...runtime.plan import Int64
 from ...runtime.sizes import ceil_div, ceil_pow2, floor_pow2, isqrt, maximum, minimum
 from ...runtime.tracing import launch, workspace
 from ..common.access import vector_of
-from ..common.dtypes import computed_in, widen
+from ..common.columns import load_columns, parts_for, store_columns
+from ..common.dtypes import computed_in, from_bits, widen
+from ..common.pdl import chained, follow_primary, launch_dependents
 from ..common.reductions import divide
 from ..common.search import count_below
-from .columns import SPREAD, load_columns, store_columns
 
 THREADS, MOST_LANES = 128, 32
-LEAST_SPREAD_WIDTH = 17
+THREAD_BYTES, SHORT_BAGS_BYTES = 32, 64  # of each row; starting a program takes as long as a short bag does
+IN_FLIGHT_BYTES, MOST_UNROLL = 128, 8  # for each thread
+REGISTERS = 64  # left to itself, the assembler takes fewer and waits for each load before it issues the next
+TEAM_THREADS = 8  # that the teams of a narrow bag have between them
+WARP_BYTES = 4096  # of rows, from which a warp's work repays a program of its own
 SHORTEST_PIECE = 128
 FEW_INDICES = 1 << 15  # up to here, a second launch costs even bags more than it could save uneven ones
 
@@ -33,70 +40,105 @@ class Bags(NamedTuple):
     total: int  # of the bags
     length: int  # of the indices
     has_last_offset: bool
-    checks_ends: bool  # whether the first offset must be 0, and a last one in order; otherwise neither is read
+    ends: str  # the outer offsets are "ignored", or must be 0 and "within" the indices, or 0 and "exact"ly their end
     mode: str  # "sum", "mean" or "max"
-    padding: int  # an index that is left out, or -1
+    padding: int = -1  # an index that is left out
+    are_uneven: bool = False  # as a graph's degrees are
+
+
+class BagResults(NamedTuple):
+    out: Pointer
+    sizes: Pointer | None = None  # of the bags
+    winners: Pointer | None = None  # the index of each maximum
+    bag_of: Pointer | None = None  # each index
+    alpha: Int64 | None = None  # scales a result before it is rounded
+    bias: tuple[Pointer, Int64] | None = None  # is then added: a matrix like `out`, or `out` itself, and its factor
 
 
 def choose_piece(bags: Bags) -> int | None:
     """The longest walk through a piece and the longest through slots are alike at about the length's square root."""
+    if bags.are_uneven:  # a hub may have a sixteenth of a graph's edges, but no node twice
+        hub = minimum(bags.length // 16, bags.table.shape[0])
+        piece = maximum(SHORTEST_PIECE // 4, isqrt(hub) // 2, bags.length // bags.total // 4)
+        return piece if bags.length > piece else None
     piece = maximum(SHORTEST_PIECE, isqrt(bags.length) // 4)
     return piece if bags.length > minimum(FEW_INDICES, piece * bags.total) else None
 
 
-def plan_bags(bags: Bags, out: Pointer, sizes: Pointer, winners: Pointer, bag_of: Pointer) -> None:
-    """The results are the reduced rows, each bag's size, the index of each maximum, and each index's bag."""
-    table, index = bags.table, bags.indices.dtype
-    width, vector = table.shape[1], vector_of(table)
-    # A thread's work on an index is shared by its columns, so it takes several even where they can't move at once.
-    spread = SPREAD if vector == 1 and width >= LEAST_SPREAD_WIDTH else 1
-    lanes = minimum(ceil_pow2(ceil_div(width, vector * spread)), MOST_LANES)
-    strips, groups = maximum(ceil_div(width, vector * spread * lanes), 1), THREADS // lanes
-    piece = choose_piece(bags)
+class Split(NamedTuple):
+    """Its fields are the kernels' parameters."""
+
+    THREADS: int
+    TEAMS: int
+    LANES: int
+    UNROLL: int
+    VECTOR: int
+    PARTS: int
+
+
+def choose_split(bags: Bags) -> Split:
+    table, mean_length = bags.table, bags.length // bags.total
+    width, vector, are_short = table.shape[1], vector_of(table), bags.length <= 2 * bags.total
+    vector_bytes = vector * table.dtype.itemsize
+    wanted = VECTOR_BYTES if bags.mode == "max" else SHORT_BAGS_BYTES if are_short else THREAD_BYTES
+    parts = parts_for(width // vector, vector_bytes, wanted)
+    lanes = int(minimum(ceil_pow2(ceil_div(width, vector * parts)), MOST_LANES))
+    # Narrow rows leave threads free to share a bag, which then read its indices together.
+    teams = 1 if bags.mode == "max" or mean_length < TEAM_THREADS else max(TEAM_THREADS // lanes, 1)
+    unroll = 1 if are_short else min(IN_FLIGHT_BYTES // (parts * vector_bytes), MOST_UNROLL)
+    # A program lasts as long as its longest bag.
+    warp = hardware(table.device).warp_size
+    is_one_warp = bags.are_uneven and mean_length * warp * parts * vector_bytes >= teams * WARP_BYTES
+    return Split(warp if is_one_warp else THREADS, teams, lanes, unroll, vector, parts)
+
+
+def plan_bags(bags: Bags, results: BagResults) -> None:
+    table, index, split, piece = bags.table, bags.indices.dtype, choose_split(bags), choose_piece(bags)
+    width, groups = table.shape[1], split.THREADS // (split.TEAMS * split.LANES)
+    strips = maximum(ceil_div(width, split.VECTOR * split.PARTS * split.LANES), 1)
     slots = ceil_div(bags.length, piece) if piece else 0
     slot_programs = ceil_div(slots, groups) * strips
+    is_lean = bags.mode != "max" and split.VECTOR * table.dtype.itemsize == VECTOR_BYTES and not bags.weights
     in_common: dict[str, Any] = {
         "max_offset": maximum(table.span, (maximum(bags.total, slots) + THREADS) * (width + 1), 2 * bags.length),
-        "out": out,
-        "sizes": sizes,
-        "winners": winners,
-        "bag_of": bag_of,
-        "partials": workspace(slots * width, computed_in(table.dtype), table.device),
-        "partial_sizes": workspace(slots, index, table.device),
-        "partial_winners": workspace(slots * width if bags.mode == "max" else 0, index, table.device),
-        "offsets": bags.offsets,
-        "shape": (bags.total, bags.length, piece or bags.length, slots, width, lanes, strips),
+        "num_warps": split.THREADS // hardware(table.device).warp_size,
+        "results": tuple(results),
+        "partials": (
+            workspace(slots * width, computed_in(table.dtype), table.device),
+            workspace(slots, index, table.device),
+            workspace(slots * width, index, table.device) if bags.mode == "max" else None,
+        ),
+        "first_slots": workspace(2 * slots, index, table.device),
+        "shape": (bags.total, bags.length, piece or bags.length, slots, width, strips),
         "MODE": bags.mode,
-        "THREADS": THREADS,
-        "UNROLL": 8 if bags.length > 2 * bags.total else 2,
-        "COLUMNS": vector * spread,
-        "APART": spread > 1,
+        **split._asdict(),
     }
     launch(
         gems_embedding_bag_kernel,
         slot_programs + ceil_div(bags.total, groups) * strips,
+        maxnreg=REGISTERS if is_lean else REGISTERS + 16,
         table=table.pointer,
         indices=bags.indices,
+        offsets=bags.offsets,
         weights=bags.weights,
         lookup=(table.shape[0], bags.padding, *table.strides),
         has_last_offset=int(bags.has_last_offset),
         top=floor_pow2(bags.total),
-        CHECKS_ENDS=bags.checks_ends,
+        ENDS=bags.ends,
+        SHARERS=min(split.LANES, split.UNROLL),
+        USE_PDL=hardware(table.device).has_pdl,
         **in_common,
     )
     if piece:
+        in_common |= {"UNROLL": MOST_UNROLL, "maxnreg": 2 * REGISTERS, **chained(table.device)}
         launch(gems_embedding_bag_join_kernel, slot_programs, **in_common)
 
 
 @triton.jit
 def gems_embedding_bag_kernel(
-    out: tl.tensor,
-    sizes: tl.tensor,
-    winners: tl.tensor,
-    bag_of: tl.tensor,
-    partials: tl.tensor,
-    partial_sizes: tl.tensor,
-    partial_winners: tl.tensor,
+    results: tl.tuple,
+    partials: tl.tuple,
+    first_slots: tl.tensor,
     table: tl.tensor,
     indices: tl.tensor,
     offsets: tl.tensor,
@@ -105,138 +147,180 @@ def gems_embedding_bag_kernel(
     lookup: tl.tuple,
     has_last_offset: tl.tensor,
     top: tl.tensor,
-    CHECKS_ENDS: tl.constexpr,
+    ENDS: tl.constexpr,
     MODE: tl.constexpr,
     THREADS: tl.constexpr,
+    TEAMS: tl.constexpr,
+    LANES: tl.constexpr,
+    SHARERS: tl.constexpr,
     UNROLL: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    APART: tl.constexpr,
+    VECTOR: tl.constexpr,
+    PARTS: tl.constexpr,
+    USE_PDL: tl.constexpr,
     OPERATOR: tl.constexpr,
 ) -> None:
     """out[b] = the MODE of weights[i] * table[indices[i]], over offsets[b] <= i < offsets[b + 1], but for padding.
 
-    out, winners: [count, width], the result and the index of each maximum. sizes: [count], the terms of each bag.
-    indices, weights, bag_of: [length]; bag_of[i] = b. table: [rows, width].
-    The first programs take the pieces of long bags instead, and write the three `partial` arrays, of `slots` rows.
-    A group has `lanes` threads, each with COLUMNS columns: a vector, or single ones that lie `lanes` APART.
-    `top` is the largest power of two up to `count`. `Bags` describes CHECKS_ENDS.
+    out, winners: [count, width]. sizes: [count]. indices, weights, bag_of: [length]. table: [rows, width].
+    The first programs take the pieces of long bags instead. They write `partials`, which are like the first three
+    `BagResults`, and first_slots: [slots, 2], with each slot's bag, and in a bag's first slot its number of pieces.
+    A group has TEAMS of LANES threads, which take rows in turn. SHARERS threads read the indices for one another.
+    `top` is the largest power of two up to `count`. `Bags` describes ENDS, and columns.py a thread's PARTS.
     """
-    count, length, piece, slots, width, lanes, strips = shape
+    count, length, piece, slots, width, strips = shape
     rows, padding, row_stride, column_stride = lookup
-    slot_programs = tl.cdiv(slots, THREADS // lanes) * strips
+    launch_dependents(USE_PDL)
+    slot_programs = tl.cdiv(slots, THREADS // (TEAMS * LANES)) * strips
     takes_pieces = tl.program_id(0) < slot_programs
-    number, column = _thread_group(
-        tl.program_id(0) - tl.where(takes_pieces, 0, slot_programs), lanes, strips, THREADS, COLUMNS, APART
-    )
-    columns = (column, width, lanes)
+    program = tl.program_id(0) - tl.where(takes_pieces, 0, slot_programs)
+    number, team, column = _thread_group(program, strips, THREADS, TEAMS, LANES, VECTOR, PARTS)
     bag, active = number, number < tl.where(takes_pieces, slots, count)
     if takes_pieces:
         bag = count_below(offsets + 1, count - 1, number * piece + 1, top)
-    first = tl.load(offsets + bag, mask=active if CHECKS_ENDS else active & (bag > 0), other=0)
-    listed = count + has_last_offset if CHECKS_ENDS else count
+    first = tl.load(offsets + bag, mask=active & (bag > 0) if ENDS == "ignored" else active, other=0)
+    listed = count if ENDS == "ignored" else count + has_last_offset
     last = tl.load(offsets + bag + 1, mask=active & (bag + 1 < listed), other=length)
     in_order = (first >= 0) & (first <= last) & (last <= length) & ((bag > 0) | (first == 0))
+    if ENDS == "exact":
+        in_order &= (bag + 1 < count) | (last == length)
     start = first.to(length.dtype)
     end = tl.where(bag + 1 < count, last.to(length.dtype), length)  # as in native, the last bag takes all the rest
     wanted, is_later = active & in_order & (end - start <= piece), number < 0
     if takes_pieces:
         begins = number * piece + start % piece
         wanted, is_later = active & in_order & (start < begins) & (begins < end), begins - start > piece
+        tl.store(first_slots + 2 * number, bag, mask=active)
+        tl.store(first_slots + 2 * number + 1, tl.where(wanted & ~is_later, (end - start - 1) // piece, 0), mask=active)
         start, end = tl.where(is_later, begins, start), tl.minimum(begins + piece, end)
     end = tl.where(wanted, end, start)
 
-    leads, in_bounds = wanted & (column == 0), number >= 0
-    state = _no_rows(THREADS, COLUMNS, partials.dtype.element_ty, length.dtype)
-    for step in range(0, tl.max(end - start), UNROLL):
+    table, spread = table + column * column_stride, (width - column, LANES * VECTOR, column_stride)
+    own_place, in_bounds = start + team + tl.arange(0, THREADS) % SHARERS * TEAMS, number >= 0
+    leads = column < SHARERS * VECTOR
+    state = _no_rows(THREADS, PARTS * VECTOR, partials[0].dtype.element_ty, length.dtype)
+    upcoming = _load_terms(indices, weights, own_place, end, SHARERS * TEAMS, UNROLL // SHARERS)
+    for step in range(0, tl.max(end - start), UNROLL * TEAMS):
         loaded = ()  # type: tl.tuple
-        for ahead in tl.static_range(UNROLL):
-            place = start + step + ahead
-            index = tl.load(indices + place, mask=place < end, other=0)
+        for k in tl.static_range(UNROLL // SHARERS):
+            index, own_weight = upcoming[k]
+            place = own_place + step + k * SHARERS * TEAMS
             valid = (index >= 0) & (index < rows)
             in_bounds &= valid | (place >= end)
-            counts = (place < end) & valid & (index != padding)
-            row = load_columns(
-                table + index.to(length.dtype) * row_stride, column_stride, columns, counts, COLUMNS, APART
-            )
-            weight = 1 if weights is None else widen(tl.load(weights + place, mask=counts, other=0))[:, None]
-            loaded += ((row, weight, counts, index.to(length.dtype)),)
+            own_word = tl.where((place < end) & valid & (index != padding), index.to(length.dtype), -1)
+            for sharer in tl.static_range(SHARERS):
+                word = _shared(own_word, sharer, SHARERS)
+                row = load_columns(table + word * row_stride, spread, (word >= 0) & (column < width), VECTOR, PARTS)
+                loaded += ((row, word, own_weight),)
+        upcoming = _load_terms(
+            indices, weights, own_place + step + UNROLL * TEAMS, end, SHARERS * TEAMS, UNROLL // SHARERS
+        )
         for ahead in tl.static_range(UNROLL):
-            row, weight, counts, word = loaded[ahead]
-            state = _take_in(state, widen(row) * weight, counts.to(length.dtype), word[:, None], is_later, MODE)
-            tl.store(bag_of + start + step + ahead, bag, mask=leads & (start + step + ahead < end))
+            row, word, own_weight = loaded[ahead]
+            term = widen(row)
+            if weights is not None:
+                term *= tl.where(word >= 0, _shared(widen(own_weight), ahead % SHARERS, SHARERS), 0)[:, None]
+            state = _take_in(state, term, (word >= 0).to(length.dtype), word[:, None], is_later, MODE)
+        if results[3] is not None:
+            for k in tl.static_range(UNROLL // SHARERS):
+                place = own_place + step + k * SHARERS * TEAMS
+                tl.store(results[3] + place, bag, mask=leads & (place < end))
 
+    state, wanted = _join_teams(state, TEAMS, LANES), wanted & (team == 0)
     if takes_pieces:
-        _store(partials, partial_sizes, partial_winners, state, number, columns, wanted, MODE == "max", APART)
+        _store(partials, state, number, (column, width), wanted, MODE, LANES, VECTOR)
     else:
-        _finish(out, sizes, winners, state, bag, columns, wanted, MODE, APART)
-        tl.store(sizes + bag + 1, 0, mask=(bag + 1 == count) & (has_last_offset > 0))
-    tl.device_assert(in_order | ~active, "offsets must rise from 0 to at most the number of indices")
+        _finish(results, state, bag, (column, width), wanted, MODE, LANES, VECTOR)
+        if results[1] is not None:
+            tl.store(results[1] + bag + 1, 0, mask=(bag + 1 == count) & (has_last_offset > 0))
+    if ENDS == "exact":
+        tl.device_assert(in_order | ~active, OPERATOR + ": compressed indices must rise from 0 to nnz")
+    else:
+        tl.device_assert(in_order | ~active, "offsets must rise from 0 to at most the number of indices")
     tl.device_assert(in_bounds, OPERATOR + ": index out of bounds")
 
 
 @triton.jit
 def gems_embedding_bag_join_kernel(
-    out: tl.tensor,
-    sizes: tl.tensor,
-    winners: tl.tensor,
-    bag_of: tl.tensor,
-    partials: tl.tensor,
-    partial_sizes: tl.tensor,
-    partial_winners: tl.tensor,
-    offsets: tl.tensor,
+    results: tl.tuple,
+    partials: tl.tuple,
+    first_slots: tl.tensor,
     shape: tl.tuple,
     MODE: tl.constexpr,
     THREADS: tl.constexpr,
+    TEAMS: tl.constexpr,
+    LANES: tl.constexpr,
     UNROLL: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    APART: tl.constexpr,
+    VECTOR: tl.constexpr,
+    PARTS: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """out[b] = the MODE of partials[s], over the slots s of each long bag b. Shapes are as in the kernel above.
 
     The thread group of a long bag's first slot goes through all of them.
     """
-    count, length, piece, slots, width, lanes, strips = shape
-    slot, column = _thread_group(tl.program_id(0), lanes, strips, THREADS, COLUMNS, APART)
-    columns = (column, width, lanes)
-    bag = tl.load(bag_of + slot * piece, mask=slot < slots, other=0).to(length.dtype)
-    start = tl.load(offsets + bag, mask=bag > 0, other=0).to(length.dtype)
-    end = tl.load(offsets + bag + 1, mask=bag + 1 < count, other=length).to(length.dtype)
-    wanted = (slot < slots) & (slot == start // piece + 1) & (end - start > piece)
-    pieces = tl.where(wanted, (end - start - 1) // piece, 0)
+    _count, length, _piece, slots, width, strips = shape
+    slot, team, column = _thread_group(tl.program_id(0), strips, THREADS, TEAMS, LANES, VECTOR, PARTS)
+    follow_primary(USE_PDL)
+    pieces = tl.load(first_slots + 2 * slot + 1, mask=slot < slots, other=0).to(length.dtype)
+    bag = tl.load(first_slots + 2 * slot, mask=slot < slots, other=0).to(length.dtype)
 
-    state = _no_rows(THREADS, COLUMNS, partials.dtype.element_ty, length.dtype)
-    for step in range(0, tl.max(pieces), UNROLL):
+    spread = (width - column, LANES * VECTOR, 1)
+    state = _no_rows(THREADS, PARTS * VECTOR, partials[0].dtype.element_ty, length.dtype)
+    for step in range(0, tl.max(pieces), UNROLL * TEAMS):
         for ahead in tl.static_range(UNROLL):
-            live = step + ahead < pieces
-            place = (slot + step + ahead) * width
-            row = load_columns(partials + place, 1, columns, live, COLUMNS, APART)
-            size = tl.load(partial_sizes + slot + step + ahead, mask=live, other=0).to(length.dtype)
-            words = (
-                load_columns(partial_winners + place, 1, columns, live, COLUMNS, APART) if MODE == "max" else state[2]
-            )
+            number = step + ahead * TEAMS + team
+            place, live = (slot + number) * width + column, (number < pieces) & (column < width)
+            row = load_columns(partials[0] + place, spread, live, VECTOR, PARTS)
+            size = tl.load(partials[1] + slot + number, mask=number < pieces, other=0).to(length.dtype)
+            words = load_columns(partials[2] + place, spread, live, VECTOR, PARTS) if MODE == "max" else state[2]
             state = _take_in(state, row, size, words.to(length.dtype), slot < 0, MODE)
-    _finish(out, sizes, winners, state, bag, columns, wanted, MODE, APART)
+    state = _join_teams(state, TEAMS, LANES)
+    _finish(results, state, bag, (column, width), (pieces > 0) & (team == 0), MODE, LANES, VECTOR)
 
 
 @triton.jit
 def _thread_group(
     program: tl.tensor,
-    lanes: tl.tensor,
     strips: tl.tensor,
     THREADS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    APART: tl.constexpr,
+    TEAMS: tl.constexpr,
+    LANES: tl.constexpr,
+    VECTOR: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> tl.tuple:
-    """Each thread's thread group, counted over all programs, and its first column."""
+    """Each thread's thread group, counted over all programs, its team, and its first column."""
     thread = tl.arange(0, THREADS)
-    column = program % strips * lanes * COLUMNS + (thread & (lanes - 1)) * (1 if APART else COLUMNS)
-    return program // strips * (THREADS // lanes) + thread // lanes, column
+    group = program // strips * (THREADS // (TEAMS * LANES)) + thread // (TEAMS * LANES)
+    return group, thread // LANES % TEAMS, (program % strips * LANES * PARTS + thread % LANES) * VECTOR
 
 
 @triton.jit
-def _no_rows(THREADS: tl.constexpr, VECTOR: tl.constexpr, FLOAT: tl.constexpr, INTEGER: tl.constexpr) -> tl.tuple:
-    """A thread group's state: its result so far, how many rows that holds, and the index of each maximum."""
-    return tl.zeros([THREADS, VECTOR], FLOAT), tl.zeros([THREADS], INTEGER), tl.full([THREADS, VECTOR], -1, INTEGER)
+def _load_terms(
+    indices: tl.tensor, weights: tl.tensor, first: tl.tensor, end: tl.tensor, APART: tl.constexpr, TERMS: tl.constexpr
+) -> tl.tuple:
+    """Pairs of an index and a weight. They are read a step ahead, so that rows never wait for them."""
+    terms = ()  # type: tl.tuple
+    for k in tl.static_range(TERMS):
+        place = first + k * APART
+        index = tl.load(indices + place, mask=place < end, other=0)
+        terms += ((index, index if weights is None else tl.load(weights + place, mask=place < end, other=0)),)
+    return terms
+
+
+@triton.jit
+def _shared(own: tl.tensor, sharer: tl.constexpr, SHARERS: tl.constexpr) -> tl.tensor:
+    """What that one of each SHARERS neighbouring threads has."""
+    if SHARERS > 1:
+        WARPS: tl.constexpr = own.shape[0] // 32
+        source = tl.broadcast_to((tl.arange(0, 32) // SHARERS * SHARERS + sharer)[None, :], [WARPS, 32])
+        own = tl.reshape(tl.gather(tl.reshape(own, [WARPS, 32]), source, axis=1), own.shape)
+    return own
+
+
+@triton.jit
+def _no_rows(THREADS: tl.constexpr, COLUMNS: tl.constexpr, FLOAT: tl.constexpr, INTEGER: tl.constexpr) -> tl.tuple:
+    """A thread's state: its result so far, how many rows that holds, and the index of each maximum."""
+    return tl.zeros([THREADS, COLUMNS], FLOAT), tl.zeros([THREADS], INTEGER), tl.full([THREADS, COLUMNS], -1, INTEGER)
 
 
 @triton.jit
@@ -254,38 +338,60 @@ def _take_in(
 
 
 @triton.jit
+def _join_teams(state: tl.tuple, TEAMS: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
+    total, held, winners = state
+    if TEAMS > 1:
+        GROUPS: tl.constexpr = total.shape[0] // (TEAMS * LANES)
+        by_team, held_by_team = (
+            tl.reshape(total, [GROUPS, TEAMS, LANES, total.shape[1]]),
+            tl.reshape(held, [GROUPS, TEAMS, LANES]),
+        )
+        total = tl.reshape(tl.broadcast_to(tl.sum(by_team, axis=1, keep_dims=True), by_team.shape), total.shape)
+        held = tl.reshape(tl.broadcast_to(tl.sum(held_by_team, axis=1, keep_dims=True), held_by_team.shape), held.shape)
+    return total, held, winners
+
+
+@triton.jit
 def _finish(
-    out: tl.tensor,
-    sizes: tl.tensor,
-    winners: tl.tensor,
+    results: tl.tuple,
     state: tl.tuple,
     bag: tl.tensor,
     columns: tl.tuple,
     mask: tl.tensor,
     MODE: tl.constexpr,
-    APART: tl.constexpr,
+    LANES: tl.constexpr,
+    VECTOR: tl.constexpr,
 ) -> None:
     total, held, words = state
+    column, width = columns
     if MODE == "mean":
         total = divide(total, tl.maximum(held, 1)[:, None])
-    _store(out, sizes, winners, (total, held, words), bag, columns, mask, MODE == "max", APART)
+    if results[4] is not None:
+        total *= from_bits(results[4], total.dtype)
+    if results[5] is not None:
+        starts, spread = results[5][0] + bag * width + column, (width - column, LANES * VECTOR, 1)
+        bias = load_columns(starts, spread, mask & (column < width), VECTOR, total.shape[1] // VECTOR)
+        total += widen(bias) * from_bits(results[5][1], total.dtype)
+    _store(results, (total, held, words), bag, columns, mask, MODE, LANES, VECTOR)
 
 
 @triton.jit
 def _store(
-    rows: tl.tensor,
-    sizes: tl.tensor,
-    winners: tl.tensor,
+    places: tl.tuple,
     state: tl.tuple,
     number: tl.tensor,
     columns: tl.tuple,
     mask: tl.tensor,
-    HAS_WINNERS: tl.constexpr,
-    APART: tl.constexpr,
+    MODE: tl.constexpr,
+    LANES: tl.constexpr,
+    VECTOR: tl.constexpr,
 ) -> None:
+    """`places` begins with those of the three parts of the state."""
     total, held, words = state
-    column, width, _lanes = columns
-    store_columns(rows + number * width, total, columns, mask, APART)
-    tl.store(sizes + number, held, mask=mask & (column == 0))
-    if HAS_WINNERS:
-        store_columns(winners + number * width, words, columns, mask, APART)
+    column, width = columns
+    start, spread = number * width + column, (width - column, LANES * VECTOR, 1)
+    store_columns(places[0] + start, total, spread, mask & (column < width), VECTOR)
+    if places[1] is not None:
+        tl.store(places[1] + number, held, mask=mask & (column == 0))
+    if MODE == "max":
+        store_columns(places[2] + start, words, spread, mask & (column < width), VECTOR)

@@ -12,7 +12,7 @@ from ..common.dtypes import from_bits, widen
 from ..common.ties import Side, are_tied, pointers_of
 
 BLOCK, LANES = 256, 8  # with 32 lanes, rows of 128 floats took a third longer
-MOST_STEPS = 8  # wider rows get more lanes, or else a few of them would leave the card idle
+MOST_BYTES = 128  # of a row for each lane; wider rows get more lanes, or else a few would leave the card idle
 
 
 def plan_row_dots(
@@ -36,7 +36,8 @@ def plan_row_dots(
     length, matrices = out.numel, [first, second, *[side.matrix for side in ties]]
     vector = int(gcd(vector_of(*matrices), first.shape[1] // heads))
     vectors_a_row = first.shape[1] // heads // vector
-    lanes = int(minimum(ceil_pow2(vectors_a_row), maximum(LANES, ceil_pow2(vectors_a_row) // MOST_STEPS), BLOCK))
+    most_steps = MOST_BYTES // (vector * first.dtype.itemsize)
+    lanes = int(minimum(ceil_pow2(vectors_a_row), maximum(LANES, ceil_pow2(vectors_a_row) // most_steps), BLOCK))
     launch(
         gems_row_dots_kernel,
         ceil_div(length * lanes, BLOCK),

@@ -38,7 +38,7 @@ def zeroed_twin(access: Access, dtype: torch.dtype) -> tuple[Access, list[Axis]]
     return access._replace(table=twin, axes=tuple(axes), indices=tuple(indices)), pairs
 
 
-def plan_fold(table: Operand, sums: Operand, pairs: list[Axis], alpha: Int64 | None) -> None:
+def plan_fold(table: Operand, sums: Operand, pairs: list[Axis], alpha: Int64 | None, fresh: bool) -> None:
     access = Access(table, sums.pointer, tuple(pairs), ())
     tiling = tile(access)
     launch(
@@ -49,6 +49,7 @@ def plan_fold(table: Operand, sums: Operand, pairs: list[Axis], alpha: Int64 | N
         sums=sums.pointer,
         alpha=alpha,
         strides=tiling.strides,
+        FRESH=fresh,
         **tiling.arguments,
         **chained(table.device),
     )
@@ -61,16 +62,21 @@ def gems_fold_sums_kernel(
     alpha: tl.tensor,
     tiles: tl.tuple,
     strides: tl.tuple,
+    FRESH: tl.constexpr,
     BLOCK: tl.constexpr,
     THREADS: tl.constexpr,
     VECTOR: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """table[p] += alpha * sums[p], rounded once, for each position p. access.py and tiling.py describe the tuples."""
+    """table[p] += alpha * sums[p], rounded once, for each position p. With FRESH, its old value counts as 0.
+
+    access.py and tiling.py describe the tuples.
+    """
     position, live = tile_position(tiles, BLOCK, THREADS)
     places = vectors(table + offset_of(position, strides[0]), VECTOR)
+    # The launch that zeroed the sums was an ordinary one, so no earlier write to the table is still under way.
+    old = tl.zeros(places.shape, table.dtype.element_ty) if FRESH else tl.load(places, mask=live[:, None])
     follow_primary(USE_PDL)
     total = tl.load(vectors(sums + offset_of(position, strides[1]), VECTOR), mask=live[:, None])
-    old = tl.load(places, mask=live[:, None])
     scaled = total if alpha is None else total * from_bits(alpha, total.dtype)
     tl.store(places, tl.where(total != 0, (old.to(total.dtype) + scaled).to(old.dtype), old), mask=live[:, None])

@@ -6,22 +6,26 @@ from ..common.access import Access
 from ..common.clear import plan_clear
 from . import tile_sums
 from .private_sums import plan_private_sums, private_sums_pay
-from .update import choose_strategy, is_crowded, plan_update
+from .strategies import choose_strategy, sorting_pays
+from .update import plan_update, plan_widened_sums
+from .write import may_stall
 
 
 def plan_fresh_sums(access: Access, dim: int, deterministic: bool) -> None:
     """The table is new and contiguous, and has an axis for each of the access's. The one index moves along `dim`."""
     out, card = access.table, hardware(access.table.device)
     strategy = choose_strategy(access, "add", deterministic)
-    if strategy != "sorted" and out.dtype.is_floating_point:
+    is_sorted = strategy == "sorted" and (deterministic or sorting_pays(access, "add"))  # and not as a last resort
+    if not is_sorted and out.dtype.is_floating_point:
         sums = tile_sums.Sums(access, dim, out.shape, out.dtype)
         tile = tile_sums.choose_tile(sums, card)
         # Without shared memory, the fused kernel rounds 16-bit sums at every step.
-        rounds_often = out.dtype.itemsize == 2 and not tile.shared and is_crowded(access)
-        if not rounds_often and tile_sums.fusing_pays(sums, tile, card):
+        if (tile.shared or not may_stall(access)) and tile_sums.fusing_pays(sums, tile, card):
             return tile_sums.plan_tile_sums(sums, tile, out.pointer)
-    if strategy != "sorted" and access.destinations == out.numel and private_sums_pay(access, old="absent"):
+    if not is_sorted and access.destinations == out.numel and private_sums_pay(access, old="absent"):
         return plan_private_sums(access, old="absent")
+    if strategy == "widened" and access.destinations == out.numel:
+        return plan_widened_sums(access, None, fresh=True)
     if out.dtype.itemsize == 1:
         zeroed(out)
     else:

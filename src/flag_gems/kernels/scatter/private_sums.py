@@ -24,7 +24,7 @@ from ..common.dtypes import computed_in, from_bits
 from ..common.pdl import chained, follow_primary
 from ..common.reductions import divide
 from ..common.tiling import SECTOR_BYTES, digits_of, radices
-from .write import has_vector_atomics
+from .write import has_vector_atomics, may_stall
 
 DEPTH = 2  # terms that a thread loads ahead
 RESIDENT = 2048  # threads of an SM
@@ -92,7 +92,7 @@ def has_few_terms(access: Access, card: Hardware) -> bool:
     """A lone term has nothing to join, and a few waves of atomics within sectors end before the tiles would."""
     is_short = access.indices[0].bound * access.step * access.table.dtype.itemsize <= SECTOR_BYTES
     is_small = access.picks < FEW_PICKS and access.positions <= FEW_WAVES * RESIDENT * card.sms
-    return access.picks == 1 or (is_short and is_small)
+    return access.picks == 1 or (is_short and is_small and not may_stall(access))
 
 
 def private_sums_pay(access: Access, mean: bool = False, old: str = "kept") -> bool:
@@ -102,7 +102,7 @@ def private_sums_pay(access: Access, mean: bool = False, old: str = "kept") -> b
     (index,), picks, card = access.indices, tile.along.size, hardware(access.table.device)
     if not is_exact(access, mean) and rereads_memory(access, tile, card):  # an exact mean would be sorted instead
         return False
-    vector = vectorize(access, coalesce(access.axes)) if has_vector_atomics(access.table.dtype) else 1
+    vector = vectorize(access, coalesce(access.axes)) if has_vector_atomics(access) else 1
     if access.row_bytes >= SECTOR_BYTES:  # atomics then fill their sectors
         repeats_enough = vector == 1 and picks >= MANY_REPEATS * index.bound
     elif mean or old == "dropped" or (old == "absent" and 2 * access.table.span_bytes > card.cache_bytes):
@@ -248,7 +248,7 @@ def gems_private_sums_kernel(
     first_j, last_j = program[2] * share, tl.minimum(count, (program[2] + 1) * share)
     shared, slots = smem.base(smem_bytes), lines * bound * strip
     first_count = slots * (SLOT.primitive_bitwidth // 32)
-    faults = tl.zeros_like(item)
+    faults, contended = tl.zeros_like(item), is_contended(lanes, share)
 
     follow_primary(USE_PDL)
     for PASS in tl.static_range(1 if headroom is None else 2):
@@ -272,14 +272,14 @@ def gems_private_sums_kernel(
             faults |= (~valid).to(tl.int32)
             slot, adds = tl.where(pending & valid, first_slot + place.to(bound.dtype) * strip, 0), pending & valid
             if headroom is None:
-                smem.add(shared, slot, addend.to(SUM), adds)
+                smem.add(shared, slot, addend.to(SUM), adds, contended)
             elif PASS == 0:
                 smem.keep_largest(shared, first_count + slots + slot, _exponent(addend.to(SUM)), adds)
             else:
                 largest = smem.load_sum(shared, first_count + slots + slot, tl.int32)
-                smem.add(shared, slot, _on_grid(addend.to(SUM), largest + headroom), adds)
+                smem.add(shared, slot, _on_grid(addend.to(SUM), largest + headroom), adds, contended)
             if COUNTS and PASS == 0:
-                smem.add(shared, first_count + slot, tl.full(item.shape, 1, tl.int32), adds)
+                smem.add(shared, first_count + slot, tl.full(item.shape, 1, tl.int32), adds, contended)
             place, addend, pending = next_place, next_addend, upcoming
     in_bounds = tl.max(faults) == 0  # this is also the reduction that `smem` asks for
     tl.debug_barrier()
@@ -300,6 +300,13 @@ def gems_private_sums_kernel(
                 total, terms = total + tl.load(places, mask=wanted).to(SUM), terms + 1
             tl.store(places, divide(tl.where(wanted, total, 1), tl.maximum(terms, 1)) if MEAN else total, mask=wanted)
     tl.device_assert(in_bounds, OPERATOR + ": index out of bounds")
+
+
+@triton.jit
+def is_contended(lanes: tl.tensor, terms: tl.tensor) -> tl.tensor:
+    """For that many threads on one line and column. Joining failed adds halved the time of skewed indices there, and
+    elsewhere added up to a half."""
+    return (lanes >= 128) & (terms >= 8 * lanes)
 
 
 @triton.jit

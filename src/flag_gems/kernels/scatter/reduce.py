@@ -16,7 +16,8 @@ from ..sort.rows import Rows
 from .dense_twin import zeroed_twin
 from .private_sums import is_exact, plan_private_sums, private_sums_pay
 from .segmented_reduce import plan_segmented_reduce
-from .update import choose_strategy, plan_update
+from .strategies import choose_strategy, sorting_pays_for_means
+from .update import plan_update
 from .winners import plan_fill_by_index
 from .write import plan_write
 
@@ -41,7 +42,7 @@ def plan_reduce(reduction: Reduction, access: Access, deterministic: bool) -> No
     sorts = sorts and (dtype.is_floating_point or not mean)
     if reduce == "add" and (exact or not sorts) and private_sums_pay(access, mean, reduction.old):
         return plan_private_sums(access, mean=mean, old=reduction.old)
-    if sorts:
+    if sorts or (mean and dtype.is_floating_point and sorting_pays_for_means(access)):
         return plan_segmented_reduce(Rows.of(access), reduce, mean=mean, include_self=include_self)
     if not include_self:
         plan_fill_by_index(access.with_scalar(scalar_bits(starting_value(reduce, dtype), dtype)))

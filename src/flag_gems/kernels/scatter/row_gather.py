@@ -7,7 +7,7 @@ import triton.language as tl
 
 from ...runtime.operand import Operand, Pointer
 from ...runtime.sizes import maximum
-from ..common.access import vectors
+from ..common.columns import load_columns
 from ..common.dtypes import widen
 from ..common.reductions import divide
 from ..common.ties import Side, are_tied, pointers_of
@@ -38,9 +38,16 @@ class RowGather(NamedTuple):
 
 @triton.jit
 def gather_rows(
-    values: tl.tensor, sources: tl.tuple, gather: tl.tuple, place: tl.tuple, mask: tl.tensor, VECTOR: tl.constexpr
+    values: tl.tensor,
+    sources: tl.tuple,
+    gather: tl.tuple,
+    place: tl.tuple,
+    spread: tl.tuple,
+    mask: tl.tensor,
+    VECTOR: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> tl.tensor:
-    """[n, VECTOR] terms. `values` points at their columns, and `sources` begins with its rows and their stride.
+    """Terms, as from `load_columns`. `values` points at them, and `sources` begins with its rows and their stride.
 
     `place` has the rows' numbers, their keys, the table's width and the columns in vectors.
     """
@@ -53,7 +60,7 @@ def gather_rows(
     if values.dtype.element_ty.is_int():
         item = tl.where(are_tied(ties, starts, weight, mask, VECTOR, True), row.to(tl.int32)[:, None], 2**31 - 1)
     else:
-        item = widen(tl.load(vectors(values + number * sources[1][0], VECTOR), mask=mask[:, None], other=0))
+        item = widen(load_columns(values + number * sources[1][0], spread, mask, VECTOR, PARTS))
         if ties[0] is not None:  # a product, so that an infinite gradient gives NaN as in native
             item *= are_tied(ties, starts, weight, mask, VECTOR, False).to(item.dtype)
     if divisors is not None:

@@ -16,7 +16,8 @@ from ...runtime.plan import Int64
 from ...runtime.scalars import BITS
 from ...runtime.sizes import ceil_div, ceil_pow2, maximum, minimum
 from ...runtime.tracing import launch, workspace
-from ..common.access import offset_of, strides_of, unravel, vectors
+from ..common.access import offset_of, strides_of, unravel
+from ..common.columns import load_columns, parts_for, store_columns
 from ..common.dtypes import computed_in, from_bits, widen
 from ..common.pdl import chained, follow_primary
 from ..common.reductions import combine, divide, identity
@@ -32,6 +33,7 @@ STRIP_BYTES = (512, 256, 128)
 GATHERED_STRIP_BYTES = (256, 128)  # with 512, less of a strip stayed cached, and graphs took a tenth longer
 FINAL_STRIP_BYTES = 32  # the workspace is in the cache, and narrow strips finish it in few steps
 MOST_STEPS = 64  # 16 took a tenth longer on large sums
+MOST_LANES = 64  # to which a strip may grow, to take in a ragged one
 STEPS_A_LANE = 4  # a narrow thread group uses its cache lines over several steps, so they must be few to stay
 FINAL_STEPS = 16  # up to here, one chunk takes less time than a second launch
 RESIDENT = 3  # programs whose registers fit an SM
@@ -43,6 +45,7 @@ class Split(NamedTuple):
     lanes: int  # threads of a thread group, each with one vector of columns
     steps: int  # rows of a thread group
     chunks: int
+    strips: int
 
 
 def has_ragged_rows(rows: Rows) -> bool:
@@ -50,20 +53,30 @@ def has_ragged_rows(rows: Rows) -> bool:
     return rows.vector == 1 and rows.access.row_bytes >= 2 * STRIP_BYTES[-1]
 
 
+def choose_parts(rows: Rows, gather: RowGather | None) -> int:
+    """As columns.py describes them."""
+    if not rows.are_contiguous or (gather and (gather.ties or gather.heads != 1)):
+        return 1
+    return parts_for(rows.width // rows.vector, rows.vector * rows.access.table.dtype.itemsize)
+
+
 def choose_split(
-    length: int, rows: Rows, card: Hardware, strips_bytes: tuple[int, ...], unroll: int, first: bool
+    length: int, rows: Rows, card: Hardware, strips_bytes: tuple[int, ...], unroll: int, first: bool, parts: int = 1
 ) -> Split:
     """Wide strips read memory best, and narrow ones need less workspace to fill the card."""
-    dtype, vectors_a_row = rows.access.table.dtype, rows.width // rows.vector
+    dtype, threads_a_row = rows.access.table.dtype, ceil_div(rows.width // rows.vector, parts)
     fewest_rows = ceil_div(2 * rows.width * computed_in(dtype).itemsize, WORKSPACE_BYTES_A_ROW) if first else 0
     # Where adjacent columns alone fill the card, few rows are better walked by one group than joined across many.
-    is_wide = vectors_a_row >= WAVES * RESIDENT * THREADS * card.sms
+    is_wide = threads_a_row >= WAVES * RESIDENT * THREADS * card.sms
     is_wide = is_wide and rows.access.row_bytes >= SECTOR_BYTES and rows.columns[0].values <= rows.vector
     most_groups = ceil_pow2(ceil_div(length, MOST_STEPS if is_wide else UNROLL))
     for strip_bytes in strips_bytes if first else (FINAL_STRIP_BYTES,):
-        lanes = minimum(strip_bytes // (rows.vector * dtype.itemsize), 32)
-        lanes = minimum(maximum(lanes, THREADS // most_groups), ceil_pow2(vectors_a_row))
-        groups, strips = THREADS // lanes, ceil_div(vectors_a_row, lanes)
+        lanes = minimum(strip_bytes // (parts * rows.vector * dtype.itemsize), 32)
+        lanes = minimum(maximum(lanes, THREADS // most_groups), ceil_pow2(threads_a_row))
+        if parts > 1:  # equal strips, so that none is mostly empty
+            strips = maximum(threads_a_row // lanes, ceil_div(threads_a_row, maximum(lanes, MOST_LANES)))
+            lanes = ceil_div(threads_a_row, strips)
+        groups, strips = THREADS // lanes, ceil_div(threads_a_row, lanes)
         steps = ceil_div(length, groups)
         if steps > FINAL_STEPS:
             to_fill_the_card = minimum(ceil_div(steps * strips, RESIDENT * card.sms), MOST_STEPS, STEPS_A_LANE * lanes)
@@ -72,7 +85,7 @@ def choose_split(
         chunks = ceil_div(length, groups * steps)
         if chunks * strips >= 2 * card.sms:
             break
-    return Split(lanes, steps, chunks)
+    return Split(lanes, steps, chunks, strips)
 
 
 def plan_segmented_reduce(
@@ -104,14 +117,15 @@ def plan_segmented_reduce(
     length, first, strips_bytes = rows.length, True, STRIP_BYTES if order else GATHERED_STRIP_BYTES
     shares_sectors = access.row_bytes < SECTOR_BYTES or has_ragged_rows(rows)
     while length:
-        unroll = SHORT_UNROLL if gather or has_ragged_rows(rows) else UNROLL
-        split = choose_split(length, rows, hardware(where), strips_bytes, unroll, first=first)
+        parts = choose_parts(rows, gather) if first else 1
+        unroll = SHORT_UNROLL if gather or parts > 1 or has_ragged_rows(rows) else UNROLL
+        split = choose_split(length, rows, hardware(where), strips_bytes, unroll, first, parts)
         left = 2 * split.chunks if split.chunks > 1 else 0
         partials = workspace(left * width, computed_in(table.dtype), where)
         partial_keys = workspace((1 + mean) * left, keys.dtype, where)
         launch(
             gems_segmented_reduce_kernel,
-            split.chunks * ceil_div(vectors_a_row, split.lanes),
+            split.chunks * split.strips,
             max_offset=maximum(max_offset, length + THREADS * split.steps),
             num_warps=THREADS // 32,
             table=table,
@@ -135,7 +149,8 @@ def plan_segmented_reduce(
             THREADS=THREADS,
             UNROLL=unroll,
             VECTOR=rows.vector,
-            EVICTION="" if shares_sectors else "evict_first",
+            PARTS=parts,
+            EVICTION="" if shares_sectors or parts > 1 else "evict_first",
             **chained(where),
         )
         values, keys, order, gather, length, first = partials, partial_keys, None, None, left, False
@@ -165,6 +180,7 @@ def gems_segmented_reduce_kernel(
     THREADS: tl.constexpr,
     UNROLL: tl.constexpr,
     VECTOR: tl.constexpr,
+    PARTS: tl.constexpr,
     EVICTION: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
@@ -173,19 +189,19 @@ def gems_segmented_reduce_kernel(
     keys, order: [length], sorted by key; without `order`, the rows are in order. A key's row starts at key * unit.
     gather: see `RowGather`. With FRESH the old value is no term, and MEAN divides by the terms.
     partials: [2 * chunks, width], and partial_keys: [2 * chunks], followed for a mean by as many counts of terms.
-    A group of `lanes` threads takes `steps` rows, and each thread VECTOR columns.
+    A group of `lanes` threads takes `steps` rows, and each thread PARTS vectors, as columns.py describes.
     """
     HAS_COUNTS: tl.constexpr = MEAN and order is None and gather[0] is None
     vectors_a_row, lanes, column_sizes, columns_in_table = columns
     row_sizes, rows_in_values, columns_in_values = sources
-    strips, groups = tl.cdiv(vectors_a_row, lanes), THREADS // lanes
+    strips, groups = tl.cdiv(vectors_a_row, lanes * PARTS), THREADS // lanes
     thread = tl.arange(0, THREADS)
     chunk, strip, group = tl.program_id(0) // strips, tl.program_id(0) % strips, thread // lanes
     if order is None and gather[0] is not None:  # one strip of the values at a time, so that more of it stays cached
         chunks = tl.cdiv(length, groups * steps)
         chunk, strip = tl.program_id(0) % chunks, tl.program_id(0) // chunks
-    column = strip * lanes + (thread & (lanes - 1))
-    in_row = column < vectors_a_row
+    column = strip * lanes * PARTS + thread - group * lanes
+    in_row, spread = (column < vectors_a_row) & (group < groups), ((vectors_a_row - column) * VECTOR, lanes * VECTOR, 1)
     in_table = offset_of(unravel(column, column_sizes), columns_in_table)
     table += in_table
     olds = table if bias is None else bias[0] + in_table
@@ -196,7 +212,7 @@ def gems_segmented_reduce_kernel(
     follow_primary(USE_PDL)
     first_key, last_key = _key_at(sorted_keys, start), _key_at(sorted_keys, start + steps - 1)
 
-    nothing = identity([THREADS, VECTOR], partials.dtype.element_ty, REDUCE)
+    nothing = identity([THREADS, PARTS * VECTOR], partials.dtype.element_ty, REDUCE)
     head, total, key = nothing, nothing, first_key
     # How many terms those two hold. The compiler drops the counting unless a mean needs it.
     head_terms, terms = tl.zeros([THREADS], length.dtype), tl.zeros([THREADS], length.dtype)
@@ -209,13 +225,13 @@ def gems_segmented_reduce_kernel(
             next_key = _key_at(sorted_keys, tl.minimum(place + 1, start + steps - 1))
             wanted = in_row & (key != no_key)
             if gather[0] is None:
-                source = vectors(values + offset_of(unravel(row, row_sizes), rows_in_values), VECTOR)
-                item = tl.load(source, mask=wanted[:, None], eviction_policy=EVICTION)
+                source = values + offset_of(unravel(row, row_sizes), rows_in_values)
+                item = load_columns(source, spread, wanted, VECTOR, PARTS, EVICTION)
             else:
-                item = gather_rows(values, sources, gather, (row, key, unit, column), wanted, VECTOR)
+                item = gather_rows(values, sources, gather, (row, key, unit, column), spread, wanted, VECTOR, PARTS)
             held = tl.load(keys + length + place, mask=wanted).to(length.dtype) if HAS_COUNTS else 1
             finishes = wanted & (key != next_key) & (key != first_key)
-            old = _load_old(olds + key * unit, bias, finishes, REDUCE, FRESH, VECTOR)
+            old = _load_old(olds + key * unit, spread, bias, finishes, REDUCE, FRESH, VECTOR, PARTS)
             loaded += ((item, terms * 0 + held, old, key, key != next_key, finishes),)
             key = next_key
         for ahead in tl.static_range(UNROLL):
@@ -223,9 +239,10 @@ def gems_segmented_reduce_kernel(
             total, terms = combine(total, widen(item), REDUCE), terms + item_terms
             if MEAN and FRESH and gather[0] is not None:  # a division for each column took half as long again
                 average = total * divide(tl.full([THREADS], 1, total.dtype), terms)[:, None]
-                _store_new(table + item_key * unit, old, average, terms, finishes, alpha, REDUCE, False, FRESH)
+                result = _new_value(old, average, terms, finishes, alpha, REDUCE, False, FRESH)
             else:
-                _store_new(table + item_key * unit, old, total, terms, finishes, alpha, REDUCE, MEAN, FRESH)
+                result = _new_value(old, total, terms, finishes, alpha, REDUCE, MEAN, FRESH)
+            store_columns(table + item_key * unit, result, spread, finishes, VECTOR)
             ends_head = ends & (item_key == first_key)
             head, head_terms = tl.where(ends_head[:, None], total, head), tl.where(ends_head, terms, head_terms)
             total, terms = tl.where(ends[:, None], nothing, total), tl.where(ends, 0, terms)
@@ -257,15 +274,16 @@ def gems_segmented_reduce_kernel(
         run, run_terms, run_key = (head, total)[side], (head_terms, terms)[side], (first_key, last_key)[side]
         is_partial = has_neighbours & ((run_key == chunk_first) | (run_key == chunk_last))
         complete = ends_here[side] & ~is_partial & (run_key != no_key)
-        earlier = _load_old(olds + run_key * unit, bias, complete, REDUCE, FRESH, VECTOR)
-        _store_new(table + run_key * unit, earlier, run, run_terms, complete, alpha, REDUCE, MEAN, FRESH)
+        earlier = _load_old(olds + run_key * unit, spread, bias, complete, REDUCE, FRESH, VECTOR, PARTS)
+        finished = _new_value(earlier, run, run_terms, complete, alpha, REDUCE, MEAN, FRESH)
+        store_columns(table + run_key * unit, finished, spread, complete, VECTOR)
         slot = partials + tl.where(run_key == chunk_last, vectors_a_row * VECTOR, 0)
-        tl.store(vectors(slot, VECTOR), run, mask=(ends_here[side] & is_partial)[:, None])
+        store_columns(slot, run, spread, ends_here[side] & is_partial, VECTOR)
         if MEAN:
             counts = ends_here[side] & is_partial & (column == 0)
             tl.store(partial_terms + tl.where(run_key == chunk_last, 1, 0), run_terms, mask=counts)
     if has_neighbours:
-        tl.store(vectors(partials, VECTOR), nothing, mask=(in_row & is_last & (chunk_first == chunk_last))[:, None])
+        store_columns(partials, nothing, spread, in_row & is_last & (chunk_first == chunk_last), VECTOR)
         tl.store(partial_keys + 2 * chunk, chunk_first)
         tl.store(partial_keys + 2 * chunk + 1, chunk_last)
         if MEAN:
@@ -288,20 +306,26 @@ def _from_earlier(totals: tl.tensor, threads: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_old(
-    starts: tl.tensor, bias: tl.tuple, mask: tl.tensor, REDUCE: tl.constexpr, FRESH: tl.constexpr, VECTOR: tl.constexpr
+    starts: tl.tensor,
+    spread: tl.tuple,
+    bias: tl.tuple,
+    mask: tl.tensor,
+    REDUCE: tl.constexpr,
+    FRESH: tl.constexpr,
+    VECTOR: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> tl.tensor:
     if FRESH or REDUCE == "last":
-        old = tl.zeros([starts.shape[0], VECTOR], starts.dtype.element_ty)
+        old = tl.zeros([starts.shape[0], PARTS * VECTOR], starts.dtype.element_ty)
     else:
-        old = tl.load(vectors(starts, VECTOR), mask=mask[:, None])
+        old = load_columns(starts, spread, mask, VECTOR, PARTS)
     if bias is not None:
         old = widen(old) * from_bits(bias[1], widen(old).dtype)
     return old
 
 
 @triton.jit
-def _store_new(
-    starts: tl.tensor,
+def _new_value(
     old: tl.tensor,
     total: tl.tensor,
     terms: tl.tensor,
@@ -310,11 +334,11 @@ def _store_new(
     REDUCE: tl.constexpr,
     MEAN: tl.constexpr,
     FRESH: tl.constexpr,
-) -> None:
+) -> tl.tensor:
     if alpha is not None:
         total *= from_bits(alpha, total.dtype)
     if not FRESH or REDUCE == "add":  # a sum starts at 0.0, as in native
         total = combine(widen(old), total, REDUCE)
     if MEAN:  # dividing 0 takes a slow path, which unfinished sums are spared
         total = divide(tl.where(mask[:, None], total, 1), (terms if FRESH else terms + 1)[:, None])
-    tl.store(vectors(starts, total.shape[1]), total, mask=mask[:, None])
+    return total

@@ -21,7 +21,7 @@ from ..common.access import Access, Axis, vectors
 from ..common.atomics import add_atomically
 from ..common.dtypes import widen
 from ..common.tiling import SECTOR_BYTES
-from .private_sums import RESIDENT, fills_card
+from .private_sums import RESIDENT, fills_card, is_contended
 
 WIDEST_STRIP = 32
 DEPTH = 2  # indices that a thread loads ahead; 4 and 8 were slower, since they cost registers
@@ -261,7 +261,8 @@ def gems_scatter_add_tiles_kernel(
             place = slot.to(bound.dtype) - first_slot
             mine = pending & valid & (place >= 0) & (place < segment)
             if SHARED:
-                smem.add(shared, skew + (line * segment + place) * width + column, widen(addend), mine)
+                own = skew + (line * segment + place) * width + column
+                smem.add(shared, own, widen(addend), mine, is_contended(1 << step_bits, count))
             else:
                 offsets = start + (line * bound + place) * columns + column
                 add_atomically(out, offsets, addend.to(out.dtype.element_ty), mine, span)

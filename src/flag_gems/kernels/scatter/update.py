@@ -1,66 +1,27 @@
-"""The rule that picks how values are written or combined at indices that may repeat."""
+"""Writes or combines values at indices that may repeat, by the strategy that strategies.py picks."""
 
 from typing import cast
 
 import torch
 
-from ...runtime.device import hardware
-from ...runtime.operand import VECTOR_BYTES
+from ...runtime.operand import Operand
 from ...runtime.plan import Int64
 from ...runtime.scalars import BITS
 from ...runtime.tracing import invoke, new
 from ..common.access import Access
-from ..sort.choice import most_rows_by_rank
 from ..sort.rows import Rows
 from .dense_twin import plan_fold, zeroed_twin
+from .grouped_sums import plan_grouped_sums
 from .key_scan import plan_key_scan, scanning_pays
+from .merged_sums import tile_merged
 from .private_sums import plan_private_sums, private_sums_pay
+from .residues import plan_adding_residues, plan_empty_residues
 from .segmented_reduce import plan_segmented_reduce
-from .winners import plan_fill_by_index, plan_winners, winners_pay
-from .write import plan_write
+from .strategies import choose_strategy, is_crowded, shares_one_index
+from .winners import plan_fill_by_index, plan_winners
+from .write import may_stall, plan_write
 
 MANY_COLUMNS = 1 << 20
-CROWDED = 64  # terms for each destination, on average
-WIDE_ROW_BYTES, LARGE_BYTES = 128, 32 << 20  # from here on, a sort costs less than skewed indices cost atomics
-LARGE_SUM_BYTES = 128 << 20  # below, the host takes longer over a radix sort's launches than vector atomics take
-MANY_SWAPS, SWAP_WIDTH = 1 << 22, 16  # terms and columns, from which it costs less than swap loops on any indices
-
-
-def is_crowded(access: Access) -> bool:
-    return access.positions >= CROWDED * access.destinations
-
-
-def choose_strategy(access: Access, reduce: str | None, deterministic: bool) -> str:
-    """One of "atomic", "winners", "private", "widened" and "sorted". docs/architecture.md explains the rule."""
-    dtype = access.table.dtype
-    if reduce is None:
-        return "winners" if winners_pay(access) else "sorted" if deterministic else "atomic"
-    if dtype == torch.bool:
-        return "atomic"
-    if deterministic and dtype.is_floating_point and reduce in ("add", "multiply"):  # extremes depend on no order
-        return "sorted"
-    if sorting_pays(access, reduce):
-        return "sorted"
-    if reduce == "add" and private_sums_pay(access):
-        return "private"
-    if reduce == "add" and dtype.itemsize <= 2:  # their atomics round at every step, or are swap loops
-        widens = is_crowded(access) if dtype.is_floating_point else access.positions >= access.destinations
-        return "widened" if widens else "atomic"
-    return "atomic"
-
-
-def sorting_pays(access: Access, reduce: str) -> bool:
-    dtype = access.table.dtype
-    if reduce == "multiply":  # which takes swap loops, and crowded ones starve
-        return is_crowded(access) or (access.positions >= MANY_SWAPS and access.width >= SWAP_WIDTH)
-    if access.positions * dtype.itemsize < LARGE_BYTES or access.row_bytes < WIDE_ROW_BYTES:
-        return False
-    is_short = reduce == "add" and dtype == torch.float32 and access.positions * dtype.itemsize < LARGE_SUM_BYTES
-    if is_short and access.positions // access.width > most_rows_by_rank(hardware(access.table.device)):
-        return False
-    # Sums have vector atomics, and few rows into a larger table seldom collide.
-    is_sparse = reduce == "add" and access.positions <= access.destinations
-    return not is_sparse and Rows.of(access).vector * dtype.itemsize == VECTOR_BYTES
 
 
 def needs_no_order(access: Access) -> bool:
@@ -73,7 +34,7 @@ def plan_update(
 ) -> None:
     """As `plan_write`. With `deterministic`, results repeat bit for bit and the last write wins."""
     if isinstance(access.values, Int64):
-        return plan_update_with_scalar(access, reduce)
+        return plan_update_with_scalar(access, reduce, deterministic)
     strategy = choose_strategy(access, reduce, deterministic)
     if strategy == "sorted" and alpha is None and needs_no_order(access):
         plan_write(access, reduce, unique=True)
@@ -85,18 +46,40 @@ def plan_update(
         plan_private_sums(access, alpha)
     elif strategy == "widened":
         plan_widened_sums(access, alpha)
+    elif strategy == "grouped":
+        plan_grouped_sums(Rows.of(access), alpha)
+    elif strategy == "merged":
+        plan_write(access, reduce, alpha, pdl_dependent=pdl_dependent, merged=tile_merged(access))
+    elif strategy == "compensated":
+        plan_compensated_sums(access, alpha)
     else:
         plan_write(access, reduce, alpha, pdl_dependent=pdl_dependent)
 
 
-def plan_widened_sums(access: Access, alpha: Int64 | None) -> None:
-    """Sums in a 32-bit twin of the destinations. Only these two kernels take values narrower than their table."""
+def plan_widened_sums(access: Access, alpha: Int64 | None, fresh: bool = False) -> None:
+    """Sums in a 32-bit twin of the destinations. Only these two kernels take values narrower than their table.
+
+    The destinations of a `fresh` table are written, and not read.
+    """
     twin, pairs = zeroed_twin(access, torch.float32 if access.table.dtype.is_floating_point else torch.int32)
     if private_sums_pay(twin):
         plan_private_sums(twin)
     else:
         plan_write(twin, "add", pdl_dependent=True)
-    plan_fold(access.table, twin.table, pairs, alpha)
+    plan_fold(access.table, twin.table, pairs, alpha, fresh)
+
+
+def plan_compensated_sums(access: Access, alpha: Int64 | None) -> None:
+    """An index that columns share is counted first, since that is cheap beside its terms."""
+    (index, *_), is_shared = access.indices, shares_one_index(access)
+    residues = plan_empty_residues(access, index.bound if is_shared else 0)
+    if residues.counts:
+        picks = tuple([axis for axis in access.axes if not axis.table])
+        counts = Operand((index.bound,), (1,), residues.counts)
+        counting = Access(counts, None, picks, (index._replace(step=1, inner=()),), access.wraps)
+        plan_write(counting.with_scalar(Int64(1)), "add", pdl_dependent=True)
+    plan_write(access, "add", alpha, pdl_dependent=True, residues=residues)
+    plan_adding_residues(access, residues)
 
 
 def plan_in_order(rows: Rows, reduce: str | None, alpha: Int64 | None = None, mean: bool = False) -> None:
@@ -106,14 +89,14 @@ def plan_in_order(rows: Rows, reduce: str | None, alpha: Int64 | None = None, me
     return plan_segmented_reduce(rows, reduce, alpha, mean)
 
 
-def plan_update_with_scalar(access: Access, reduce: str | None, round_once: bool = False) -> None:
-    """Equal values give one result in any order, so only rounding is a reason to sort them."""
+def plan_update_with_scalar(access: Access, reduce: str | None, deterministic: bool, round_once: bool = False) -> None:
+    """Equal values give one result in any order, so only rounding is a reason for anything but atomics."""
     table, (bits,) = access.table, cast(Int64, access.values)
     if reduce is None:
         return plan_fill_by_index(access)
-    round_once = round_once or (table.dtype.itemsize == 2 and is_crowded(access))
-    if not (round_once and table.dtype.is_floating_point):
+    round_once = table.dtype.is_floating_point and (round_once or (table.dtype.itemsize == 2 and is_crowded(access)))
+    if not (round_once or (reduce == "add" and may_stall(access))):
         return plan_write(access, reduce)
     value = new((), BITS[table.dtype.itemsize], table.device)
     invoke(torch.ops.aten.fill_.Scalar, value, bits)
-    plan_update(access._replace(values=value.pointer.cast(table.dtype)), reduce, deterministic=True)
+    plan_update(access._replace(values=value.pointer.cast(table.dtype)), reduce, deterministic or round_once)

@@ -14,16 +14,18 @@ from ...runtime.sizes import floor_pow2, less, maximum, minimum
 from ...runtime.tracing import launch
 from ..common.access import Access, assert_in_bounds, look_up, offset_of, vectors, walking_order
 from ..common.atomics import add_atomically, update_by_swapping, update_extreme
-from ..common.dtypes import from_bits, widen
-from ..common.duplicates import merge_duplicates
+from ..common.dtypes import MOST_ROUNDINGS, from_bits, rounds, widen
+from ..common.duplicates import SLOTS_A_LANE, merge_duplicates, sum_duplicates
 from ..common.pdl import launch_dependents, wait_for_primary
 from ..common.reductions import combine
-from ..common.tiling import CACHE_SHARE, MOST_LINES, STEPS, THREADS, Tiling, tile, tile_position
+from ..common.tiling import CACHE_SHARE, MOST_LINES, SMALL, STEPS, THREADS, Tiling, tile, tile_position
+from .residues import Residues, is_frequent, list_residues
 
 STRIP_BYTES = 2048  # at least, or else the atomics of a hot row would queue at too few cache lines
 NARROW = 32  # lanes for each pick, up to which one hot index holds up the whole call
 NARROWEST = 2  # elements for each index, up to which even a short run holds up its warp
 LONG_RUN = 64
+SHORT_QUEUE = 1024  # atomics at one address, which take about as long as merging does
 FEW_PICKS = 4096  # up to here, no queue at one address lasts long
 
 
@@ -33,16 +35,19 @@ def plan_write(
     alpha: Int64 | None = None,
     pdl_dependent: bool = False,
     unique: bool = False,
+    merged: Tiling | None = None,
+    residues: Residues | None = None,
 ) -> None:
     """`reduce` is None or one of reductions.py. Updates of one element happen in no fixed order.
 
     `alpha` scales the values, and is in `computed_in(dtype)`.
     A `pdl_dependent` write reads its indices and values while the launch before it runs. `unique` says that no two
-    positions have one destination.
+    positions have one destination. With a `merged` tiling, a program updates each destination of a sum once.
+    `residues` get what a 16-bit sum's adds have rounded away.
     """
     dtype = access.table.dtype
-    method = "plain" if unique else _method(dtype, reduce)
-    if method not in ("set", "plain") and not (method == "add" and has_vector_atomics(dtype)):
+    method = "plain" if unique else _method(access, reduce)
+    if residues or (method not in ("set", "plain") and not (method == "add" and has_vector_atomics(access))):
         access = access._replace(vectorizes=False)  # scalar atomics are faster where a warp's are adjacent
     # Atomics on one cache line wait for each other if indices cluster, so work on as much of the table as stays cached.
     card = hardware(access.table.device)
@@ -51,15 +56,16 @@ def plan_write(
     # For AMD cards, Triton 3.6 compiles an atomic_cas only if each thread has one element.
     is_lone = method == "swap" and not card.has_ptx
     retries = method == "swap" and reduce in ("add", "multiply")  # the more terms in flight, the more often
-    tiling = tile(access, 1 if is_lone or retries else STEPS, strip=strip, lines=lines)
+    is_one_wave = method == "add" and access.positions <= 2 * SMALL * card.sms  # where steps would only delay merging
+    tiling = merged or tile(access, 1 if is_lone or retries or is_one_wave else STEPS, strip=strip, lines=lines)
     moves_bits = reduce is None or dtype == torch.bool
     table, values = access.cast(BITS[dtype.itemsize]) if moves_bits else (access.table.pointer, access.values)
-    merges = bool(card.smem_bytes) and not unique and merging_pays(access, reduce, tiling)
+    merges = bool(card.smem_bytes) and not unique and not merged and merging_pays(access, reduce, tiling)
     launch(
         gems_write_by_index_kernel,
         tiling.programs,
         max_offset=access.max_offset,
-        extra_smem=4 * tiling.block * merges,
+        extra_smem=4 * tiling.block * (SLOTS_A_LANE.value if merged else merges),
         launch_pdl=pdl_dependent and card.has_pdl,
         table=table,
         values=values,
@@ -68,7 +74,10 @@ def plan_write(
         strides=tiling.strides,
         lookups=tiling.lookups,
         span=access.table.span if method == "add" and dtype.itemsize == 2 else None,
-        merges=nearness(access, method, tiling) if merges else None,
+        merges=(nearness(access, method, tiling), few_duplicates(access, method, tiling)) if merges else None,
+        residues=residues and residues[:-1],
+        counts=residues and residues.counts,
+        MERGES_ALL=merged is not None,
         METHOD=method,
         REDUCE="last" if moves_bits else reduce,
         WRAP=access.wraps,
@@ -84,8 +93,21 @@ def choose_strip(cached: int, dtype: torch.dtype) -> int:
     return strip * less(strip, 2 * cached + 1)
 
 
-def has_vector_atomics(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point and dtype.itemsize <= 4
+def may_stall(access: Access) -> bool:
+    """Whether plain atomic adds could round one destination too often."""
+    return rounds(access.table.dtype) and access.picks > MOST_ROUNDINGS
+
+
+def has_atomic_add(access: Access) -> bool:
+    dtype = access.table.dtype
+    if dtype == torch.bfloat16:
+        return hardware(access.table.device).has_vector_atomics
+    return dtype.is_floating_point or dtype.itemsize >= 4
+
+
+def has_vector_atomics(access: Access) -> bool:
+    dtype = access.table.dtype
+    return dtype.is_floating_point and dtype.itemsize <= 4 and hardware(access.table.device).has_vector_atomics
 
 
 def merging_pays(access: Access, reduce: str | None, tiling: Tiling) -> bool:
@@ -95,7 +117,7 @@ def merging_pays(access: Access, reduce: str | None, tiling: Tiling) -> bool:
         return False
     if isinstance(access.values, Int64) and reduce and dtype.is_floating_point:
         return False  # equal terms give one result in any order, which merging would spoil
-    return _method(dtype, reduce) == "swap" or _between_picks(access) <= NARROW * tiling.vector
+    return _method(access, reduce) == "swap" or _between_picks(access) <= NARROW * tiling.vector
 
 
 def _between_picks(access: Access) -> int:
@@ -114,12 +136,18 @@ def nearness(access: Access, method: str, tiling: Tiling) -> int:
     return less(FEW_PICKS, access.picks) * (1 + has_short_runs * (THREADS - 1))
 
 
-def _method(dtype: torch.dtype, reduce: str | None) -> str:
+def few_duplicates(access: Access, method: str, tiling: Tiling) -> int:
+    """How many a program may leave unmerged. Were they all of one index, its queue would still be short."""
+    return 0 if method == "swap" else tiling.block * SHORT_QUEUE // access.picks
+
+
+def _method(access: Access, reduce: str | None) -> str:
+    dtype = access.table.dtype
     if reduce is None:
         return "set"
     if dtype == torch.bool:
         return "or" if reduce in ("add", "max") else "and"
-    if reduce == "add" and (dtype.is_floating_point or dtype.itemsize >= 4):
+    if reduce == "add" and has_atomic_add(access):
         return "add"
     return "extreme" if reduce in ("max", "min") and dtype.itemsize >= 4 else "swap"
 
@@ -134,7 +162,10 @@ def gems_write_by_index_kernel(
     strides: tl.tuple,
     lookups: tl.tuple,
     span: tl.tensor,
-    merges: tl.tensor,
+    merges: tl.tuple,
+    residues: tl.tuple,
+    counts: tl.tensor,
+    MERGES_ALL: tl.constexpr,
     METHOD: tl.constexpr,
     REDUCE: tl.constexpr,
     WRAP: tl.constexpr,
@@ -149,7 +180,8 @@ def gems_write_by_index_kernel(
 
     access.py and tiling.py describe the tuples. `values` may be a scalar's bits, and `alpha` is such bits or None.
     METHOD is the instruction that updates. `span` counts the table's elements, for 16-bit adds. A program takes BLOCK
-    positions, each of VECTOR neighbours. If it `merges`, it combines those with one destination first.
+    positions, each of VECTOR neighbours. If it `merges`, it combines those with one destination first,
+    and with MERGES_ALL it misses none. residues.py describes `residues` and `counts`.
     """
     DTYPE: tl.constexpr = table.dtype.element_ty
     launch_dependents(USE_PDL)
@@ -161,15 +193,22 @@ def gems_write_by_index_kernel(
         source = vectors(values + offset_of(position, strides[1]), VECTOR)
         rows = tl.load(source, mask=live[:, None], eviction_policy="evict_first")
     if alpha is not None:
-        rows = (widen(rows) * from_bits(alpha, widen(rows).dtype)).to(DTYPE)
+        rows = widen(rows) * from_bits(alpha, widen(rows).dtype)
     wanted = valid
     if METHOD == "or" or METHOD == "and":
         wanted &= (tl.reshape(rows, [BLOCK]) != 0) == (METHOD == "or")
         rows = (rows != 0).to(DTYPE)
     rows = widen(rows)
+    is_busy = True
+    if counts is not None:
+        wait_for_primary(USE_PDL)
+        frequent = is_frequent(counts, indices[0], position, strides[2], lookups[0][0], wanted)
+        is_busy = tl.max(frequent.to(tl.int32)) > 0
     if merges is not None:  # noqa: SIM102 (the first condition is the compiler's)
-        if merges > 0:
+        if (merges[0] > 0) & is_busy:
             rows, wanted = merge_duplicates(in_table, rows, wanted, merges, REDUCE)
+    if MERGES_ALL:
+        rows, wanted = sum_duplicates(in_table, rows, wanted)
 
     places = vectors(table + in_table, VECTOR)
     wait_for_primary(USE_PDL)
@@ -182,7 +221,14 @@ def gems_write_by_index_kernel(
     elif VECTOR > 1:
         tl.atomic_add(places, rows.to(DTYPE), mask=wanted[:, None], sem="relaxed")
     elif METHOD == "add":
-        add_atomically(table, in_table, tl.reshape(rows, [BLOCK]).to(DTYPE), wanted, span)
+        terms = tl.reshape(rows, [BLOCK])
+        if residues is None:
+            add_atomically(table, in_table, terms.to(DTYPE), wanted, span)
+        elif is_busy:
+            found = add_atomically(table, in_table, terms.to(DTYPE), wanted, span)
+            list_residues(residues, in_table, found, terms, wanted if counts is None else wanted & frequent)
+        else:  # an atomic whose result nobody reads is not waited for
+            add_atomically(table, in_table, terms.to(DTYPE), wanted, span)
     else:
         update_by_swapping(table, in_table, tl.reshape(rows, [BLOCK]), wanted, REDUCE, PTX)
     assert_in_bounds(live, valid, OPERATOR)

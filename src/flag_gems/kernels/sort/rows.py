@@ -72,6 +72,11 @@ class Rows(NamedTuple):
         return self.access.width
 
     @property
+    def are_contiguous(self) -> bool:
+        """Whether each is, in the table and in the values."""
+        return len(self.columns) == 1 and self.columns[0].table == self.columns[0].values == self.vector
+
+    @property
     def key_dtype(self) -> torch.dtype:
         return torch.int32 if maximum(self.no_key, self.length) < INT32_LIMIT else torch.int64
 

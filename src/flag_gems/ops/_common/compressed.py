@@ -6,18 +6,18 @@ from typing import cast
 
 import torch
 
-from ...kernels.common.access import Access, Axis, widest_vector
-from ...kernels.common.dtypes import computed_in
+from ...kernels.common.access import Access, Axis
+from ...kernels.common.dtypes import computed_in, rounds
+from ...kernels.gather.bags import BagResults, Bags, plan_bags
 from ...kernels.gather.row_dots import plan_row_dots
 from ...kernels.scatter.edge_reduce import Edges, plan_edge_reduce
 from ...kernels.scatter.write import plan_write
 from ...kernels.sort.edge_lists import plan_expansion
 from ...kernels.sort.joined_batches import plan_joined_batches
 from ...runtime.arguments import ELEMENT_LAYOUTS
-from ...runtime.device import hardware
 from ...runtime.executor import planner
-from ...runtime.fallback import SlowerError, UnsupportedError, errors_are_final, insists
-from ...runtime.operand import VECTOR_BYTES, Operand, SparseOperand, dense_strides
+from ...runtime.fallback import UnsupportedError, errors_are_final
+from ...runtime.operand import Operand, SparseOperand, dense_strides
 from ...runtime.plan import Int64
 from ...runtime.scalars import Number
 from ...runtime.tracing import as_contiguous, copied, expanded_copy, invoke, new, reshaped, scalar_bits, zeroed
@@ -29,12 +29,11 @@ from .shared_sorts import plan_shared_sort
 
 aten = torch.ops.aten
 
-WIDE, LONG_ROW = 64, 4
-MANY_TERMS = 1 << 23  # fewer take less time than cuSPARSE's calls do on the host
+LONG_ROW = 4  # elements on average, from which rows are summed as bags, and not in equal chunks of elements
 SLOWER = "a CSR product on which cuSPARSE is faster"
 
 # The planners' parameters and results, as a schema has them.
-SAMPLED = "(Tensor sparse, Tensor left, Tensor right, Scalar beta, Scalar alpha, bool may_decline) -> Tensor"
+SAMPLED = "(Tensor sparse, Tensor left, Tensor right, Scalar beta, Scalar alpha) -> Tensor"
 REDUCED = "(Tensor sparse, Tensor dense, str reduce, bool finds_winners) -> (Tensor, Tensor)"
 
 
@@ -59,23 +58,34 @@ def element_product(
     is_transposed = is_flipped and name != "linear"
     is_by_rows = (sparse.layout == torch.sparse_csr) != is_transposed
     is_vector, sums_columns = len(dense.shape) == 1, is_flipped or name == "linear"
-    if is_by_rows and len(sparse.shape) == 2 and len(dense.shape) <= 2 and cusparse_wins(sparse, dense, sums_columns):
-        raise SlowerError(SLOWER)
+    # cuSPARSE has a kernel of its own for vectors. Only ours is known to round a 16-bit sum once.
+    is_its_case = is_vector and is_by_rows and len(sparse.shape) == 2 and not rounds(dense.dtype)
+    if is_its_case and not is_deterministic():
+        raise UnsupportedError(SLOWER)
 
     batch = shape[: len(shape) - (1 if is_vector else 2)]
     own_axes = [axis for axis, size in enumerate(sparse.shape[:-2], len(batch) + 2 - len(sparse.shape)) if size != 1]
     row_axes = [*own_axes, len(batch) + (is_flipped and not is_vector)]
     result = new(shape, dense.dtype, dense.device, _strides_of_rows(shape, row_axes))
-    has_terms, has_bias = sparse.parts[1].numel and dense.numel and result.numel, bias and beta != 0
-    unscaled = _start_from(result, bias, None if beta == 1 else beta_bits) if bias and has_bias else None
-    if has_terms:
+    added = (bias, None if beta == 1 else beta_bits) if bias and beta != 0 else None
+    if sparse.parts[1].numel and dense.numel and result.numel:
         summed_axes = [*own_axes, len(batch) + (sums_columns and not is_vector)]
         values = _as_rows(dense, summed_axes, (*batch, *dense.shape[-2:]))
-        edges = _edges_of(name, _joined(sparse, math.prod(sparse.shape[:-2])), is_transposed)
-        scale, old = None if alpha == 1 else alpha_bits, "kept" if has_bias else "absent"
-        start = unscaled and (unscaled.pointer, beta_bits)
-        plan_edge_reduce(_as_rows(result, row_axes), values, edges, "add", alpha=scale, old=old, bias=start)
-    elif not has_bias:
+        sparse, scale = _joined(sparse, math.prod(sparse.shape[:-2])), None if alpha == 1 else alpha_bits
+        offsets, indices, _ = sparse.parts
+        if is_by_rows and indices.numel >= LONG_ROW * (offsets.numel - 1):
+            if added:
+                invoke(aten.copy_.default, result, bias)
+            outputs = BagResults(result.pointer, alpha=scale, bias=added and (result.pointer, beta_bits))
+            plan_bags(_as_bags(sparse, values), outputs)
+        else:
+            unscaled = added and _start_from(result, *added)
+            edges, old = _edges_of(name, sparse, is_transposed), "kept" if added else "absent"
+            start = unscaled and (unscaled.pointer, beta_bits)
+            plan_edge_reduce(_as_rows(result, row_axes), values, edges, "add", alpha=scale, old=old, bias=start)
+    elif added:
+        _start_from(result, *added)
+    else:
         zeroed(result)
     return result if row_axes == list(range(len(row_axes))) else copied(result)
 
@@ -93,32 +103,12 @@ def _start_from(result: Operand, bias: Operand, beta: Int64 | None) -> Operand |
     return unscaled
 
 
-def cusparse_wins(sparse: SparseOperand, dense: Operand, transposed: bool, if_cached: bool = True) -> bool:
-    """It takes fewer instructions for each term. That tells where we have no vectors, or `dense` stays in the cache."""
-    if insists.get() or is_deterministic():
-        return False
-    if len(dense.shape) == 1:  # it has a kernel of its own for vectors
-        return dense.dtype.itemsize > 2
-    rows, nnz = sparse.parts[0].numel - 1, sparse.parts[1].numel
-    width, strides = dense.shape[not transposed], dense.strides[:: -1 if transposed else 1]
-    if strides[1] != 1 or width < WIDE or nnz < LONG_ROW * rows or nnz * width < MANY_TERMS:
-        return False
-    is_aligned = widest_vector([dense.pointer], width, strides[0]) * dense.dtype.itemsize == VECTOR_BYTES
-    return not is_aligned or (
-        if_cached and dense.dtype.itemsize > 2 and dense.span_bytes <= hardware(dense.device).cache_bytes
-    )
-
-
 @planner
-def sampled_dots(
-    sparse: SparseOperand, left: Operand, right: Operand, beta: Number, alpha: Number, may_decline: bool
-) -> Operand:
-    """As `sampled_blocks`, for CSR or CSC. Only a caller that native can serve `may_decline`."""
+def sampled_dots(sparse: SparseOperand, left: Operand, right: Operand, beta: Number, alpha: Number) -> Operand:
+    """As `sampled_blocks`, for CSR or CSC."""
     _check_factors(name := "sparse_sampled_addmm", sparse, left, right)
     check_sampled_shapes(name, sparse.shape, left.shape, right.shape)
     batch, values, is_csr = left.shape[:-2], sparse.parts[2], sparse.layout == torch.sparse_csr
-    if may_decline and is_csr and not batch and left.dtype.itemsize > 2 and cusparse_wins(sparse, right, True, False):
-        raise SlowerError(SLOWER)
     alpha_bits, beta_bits = (scalar_bits(scalar, computed_in(left.dtype)) for scalar in (alpha, beta))
     out = new((*batch, values.shape[-1]), left.dtype, left.device)
     if not out.numel or (beta == 0 and not left.numel):
@@ -188,6 +178,13 @@ def _joined(sparse: SparseOperand, batches: int) -> SparseOperand:
     plain_size = columns if sparse.layout == torch.sparse_csr else rows
     pattern = plan_joined_batches(as_contiguous(offsets), as_contiguous(indices), batches, plain_size)
     return SparseOperand(sparse.layout, (batches * rows, batches * columns), (*pattern, values))
+
+
+def _as_bags(sparse: SparseOperand, table: Operand) -> Bags:
+    """A bag for each row of a CSR matrix, or each column of a CSC one."""
+    offsets, indices, weights = [as_contiguous(part) for part in sparse.parts]
+    lists = indices.pointer, offsets.pointer, weights.pointer
+    return Bags(table, *lists, offsets.numel - 1, indices.numel, True, "exact", "sum", are_uneven=True)
 
 
 def _edges_of(name: str, sparse: SparseOperand, transposed: bool = False) -> Edges:

@@ -25,13 +25,11 @@ def with_values(sparse: Tensor, values: Tensor, copies_pattern: bool = False) ->
     )
 
 
-def sampled_values(
-    sparse: Tensor, left: Tensor, right: Tensor, beta: Number, alpha: Number, may_decline: bool = False
-) -> Tensor:
+def sampled_values(sparse: Tensor, left: Tensor, right: Tensor, beta: Number, alpha: Number) -> Tensor:
     """The values of beta * sparse + alpha * left @ right, at the pattern of `sparse`."""
     if sparse.layout in BLOCK_LAYOUTS:
         return sampled_blocks(sparse, left, right, beta, alpha)
-    return sampled_dots(sparse, left, right, beta, alpha, may_decline)
+    return sampled_dots(sparse, left, right, beta, alpha)
 
 
 def block_of(sparse: Tensor) -> tuple[int, ...]:

@@ -43,7 +43,8 @@ def clear_four(shared: tl.tensor, slots: tl.tensor, mask: tl.tensor) -> None:  #
 def _add_floats(kind: str, shuffle: str) -> tl.constexpr:
     """Each add is a compare-and-swap loop, so lanes that collide take turns. If many share the first lane's slot, one
     butterfly joins those a power of two apart, as in sorted rows. Then, as long as many of the warp's remaining lanes
-    share the first one's slot, they are summed by shuffles."""
+    share the first one's slot, they are summed by shuffles. Where slots are contended, the rest try one swap. Those
+    that fail at one slot, which is likely a busy one, leave their terms to the last of them."""
     sum_of_peers = "".join(f"{shuffle.format(1 << level)} add.{kind} total, total, other;" for level in range(5))
     butterfly = "".join(
         f"""
@@ -56,10 +57,13 @@ def _add_floats(kind: str, shuffle: str) -> tl.constexpr:
         @peer mov.b32 slot, -1;"""
         for level in range(5)
     )
+    fetch = shuffle.replace("bfly", "idx").replace("total", "addend").format("leader")
+    bits = f"b{kind[1:]}"
     return tl.constexpr(f"""{{
         .reg .pred on, open, peer, few;
         .reg .b32 slot, first, leader, peers, lane, low, high;
         .reg .{kind} addend, total, other;
+        .reg .{bits} seen, found;
         mov.b32 slot, $1;
         mov.{kind} addend, $2;
         setp.ge.s32 on, slot, 0;
@@ -93,7 +97,36 @@ def _add_floats(kind: str, shuffle: str) -> tl.constexpr:
         bfind.u32 first, first;
         bra.uni NEXT;
         ADD:
+        setp.eq.b32 open, $3, 0;
+        @open bra.uni RETRY;
+        @on ld.volatile.shared.{bits} seen, [slot];
+        mov.{bits} other, seen;
+        add.{kind} total, other, addend;
+        @on atom.shared.cas.{bits} found, [slot], seen, total;
+        setp.ne.and.{bits} on, found, seen, on;
+        vote.sync.any.pred open, on, -1;
+        @!open bra.uni END;
+        selp.b32 leader, slot, -1, on;
+        match.any.sync.b32 peers, leader, -1;
+        mov.u32 lane, %lanemask_gt;
+        and.b32 lane, lane, peers;
+        setp.eq.and.b32 on, lane, 0, on;
+        mov.u32 lane, %lanemask_lt;
+        and.b32 peers, peers, lane;
+        selp.b32 peers, peers, 0, on;
+        PEER:
+        setp.ne.b32 peer, peers, 0;
+        vote.sync.any.pred open, peer, -1;
+        @!open bra.uni RETRY;
+        bfind.u32 leader, peers;
+        {fetch}
+        @peer add.{kind} addend, addend, other;
+        shl.b32 lane, 1, leader;
+        @peer xor.b32 peers, peers, lane;
+        bra.uni PEER;
+        RETRY:
         @on red.shared.add.{kind} [slot], addend;
+        END:
         }}""")
 
 
@@ -119,13 +152,19 @@ ADD_INT64 = tl.constexpr("""{
 
 
 @triton.jit
-def add(shared: tl.tensor, slots: tl.tensor, addends: tl.tensor, mask: tl.tensor) -> None:  # pragma: no cover - PTX
-    """shared[slots] += addends, atomically. Addends have 32 or 64 bits, and the slots here are as wide."""
+def add(
+    shared: tl.tensor, slots: tl.tensor, addends: tl.tensor, mask: tl.tensor, contended: tl.tensor
+) -> None:  # pragma: no cover - PTX
+    """shared[slots] += addends, atomically. Addends have 32 or 64 bits, and the slots here are as wide.
+
+    `contended` is a scalar that says whether many warps add to the same slots for long. It changes only the speed.
+    """
     operands = [tl.where(mask, shared + addends.dtype.primitive_bitwidth // 8 * slots.to(tl.int32), -1), addends]
+    of_floats = [operands[0], addends, contended.to(tl.int32)]
     if addends.dtype == tl.float32:
-        tl.inline_asm_elementwise(ADD_FP32, "=r,r,f", operands, tl.int32, False, 1)
+        tl.inline_asm_elementwise(ADD_FP32, "=r,r,f,r", of_floats, tl.int32, False, 1)
     elif addends.dtype == tl.float64:
-        tl.inline_asm_elementwise(ADD_FP64, "=r,r,d", operands, tl.int32, False, 1)
+        tl.inline_asm_elementwise(ADD_FP64, "=r,r,d,r", of_floats, tl.int32, False, 1)
     elif addends.dtype == tl.int32:
         tl.inline_asm_elementwise(ADD_INT32, "=r,r,r", operands, tl.int32, False, 1)
     else:
@@ -209,6 +248,42 @@ def exchange(
         is_pure=False,
         pack=1,
     )
+
+
+@triton.jit
+def insert(
+    shared: tl.tensor, slots: tl.tensor, keys: tl.tensor, mask: tl.tensor, SLOTS: tl.constexpr
+) -> tl.tuple:  # pragma: no cover - PTX
+    """Puts nonzero keys into a hash table of zeros, probing from `slots` on. SLOTS is a power of two.
+
+    Returns each key's slot, and whether the key was there already.
+    """
+    slot, found = tl.inline_asm_elementwise(
+        """{
+        .reg .pred done;
+        .reg .b32 place;
+        mov.b32 $0, $3;
+        mov.b32 $1, 0;
+        setp.eq.b32 done, $4, 0;
+        @done bra DONE;
+        PROBE:
+        mad.lo.s32 place, $0, 4, $2;
+        atom.shared.cas.b32 $1, [place], 0, $4;
+        setp.eq.b32 done, $1, 0;
+        setp.eq.or.b32 done, $1, $4, done;
+        @done bra DONE;
+        add.s32 $0, $0, 1;
+        and.b32 $0, $0, $5;
+        bra PROBE;
+        DONE:
+        }""",
+        "=&r,=&r,r,r,r,r",
+        [shared, slots, tl.where(mask, keys, 0), tl.full(slots.shape, SLOTS - 1, tl.int32)],
+        (tl.int32, tl.int32),
+        is_pure=False,
+        pack=1,
+    )
+    return slot, found != 0
 
 
 @triton.jit
