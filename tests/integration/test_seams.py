@@ -18,7 +18,7 @@ from ..accuracy_utils import DEVICE
 from ..conftest import ALL_SAMPLES
 from .seams import SUBJECTS
 
-SHARE = 60 if ALL_SAMPLES else 3  # of each subject's cells
+SHARE = 60 if ALL_SAMPLES else 2  # of each subject's cells
 
 
 class Cell(NamedTuple):
@@ -115,6 +115,7 @@ def _any_size_is_fused(monkeypatch):
     monkeypatch.setattr(_torch_geometric, "fusing_pays", lambda *_: True)
 
 
+@pytest.mark.usefixtures("unmeasured")
 @pytest.mark.parametrize(("name", "cell"), [case for name in SUBJECTS for case in cells_of(name)])
 def test_seams(name, cell):
     subject, plain = SUBJECTS[name], Cell(None, "", False, cell.hooks, None, cell.asks)

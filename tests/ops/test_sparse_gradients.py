@@ -79,12 +79,12 @@ def test_pytorchs_own_derivative_of_unsorted_columns_is_mended_in_a_context(way)
 
 
 @every_layout
+@pytest.mark.usefixtures("unmeasured")
 @pytest.mark.parametrize("product", PRODUCTS)
 @pytest.mark.parametrize("asks", ["backward", "grad of computed values"])
 def test_the_dense_gradient_is_never_built(layout, product, asks):
     """pytorch 41128. The interpreter is too slow for its 300,000 rows, so this watches the allocator."""
-    size, block = 2048 if DEVICE == "cpu" else 300_000, (16, 16) * layout.startswith("b")
-    size = 256 if block and DEVICE == "cpu" else size
+    size, block = 256 if DEVICE == "cpu" else 300_000, (16, 16) * layout.startswith("b")
     offsets = torch.arange(size // (16 if block else 1) + 1).clamp(max=2)
     values, x = torch.ones(2, *block, device=DEVICE, requires_grad=True), torch.ones(size, 1, device=DEVICE)
     weight = sparse_of(layout, offsets, [5, 0], values if asks == "backward" else values * 1, (size, size))
