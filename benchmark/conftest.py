@@ -29,11 +29,14 @@ def pytest_addoption(parser):
     add("--dtypes", action="append", choices=[*DTYPES, *map(str, DTYPES.values())], help="repeatable")
     add("--shape_file", help="YAML file that maps an operator's name to its `shapes`")
     add("--seed", default=0, type=int, help="the first seed of the random calls")
+    add("--arch", choices=["sm80"], help="run the code and the rules of an A100 on a newer card")
     add("--record", default="none", choices=["none", "log", "json"], help="also write the results to --output")
     add("--output", help="by default benchmark_result.log or benchmark_result.json")
 
 
 def pytest_configure(config):
+    if arch := config.getoption("--arch"):
+        os.environ["TRITON_OVERRIDE_ARCH"] = arch
     for marker in {name.strip("_") for name in NAMES} | {"gather_reduce"}:
         config.addinivalue_line("markers", f"{marker}: benchmarks of {marker}, in place or not")
 

@@ -6,7 +6,8 @@ import torch
 from .cases import Case, randint, randn, zipf
 from .perf_scatter import GRAPH
 
-SHAPES = {torch.float32: [(*GRAPH, 32, False), (*GRAPH, 128, False), (*GRAPH, 128, True), (5000, 60_000, 32, False)]}
+WIDTHS = (32, False), (128, False), (128, True), (47, True)  # and whether the rows' lengths are skewed
+SHAPES = {torch.float32: [*[(*GRAPH, *width) for width in WIDTHS], (5000, 60_000, 32, False)]}
 PRODUCTS = {
     "csr @ dense": lambda a, x: a @ x,
     "csr.t() @ dense": lambda a, x: a.t() @ x,

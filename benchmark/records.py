@@ -40,5 +40,7 @@ class Record:
         elif self.kind == "json" and self.tables:
             versions = {module.__name__: str(module.__version__) for module in (flag_gems, torch, triton)}
             card = torch.cuda.get_device_name() if flag_gems.device == "cuda" else "interpreter"
+            if arch := triton.knobs.runtime.override_arch:
+                card += f" running {arch} code"
             head = {"format_version": FORMAT_VERSION, "commit": _commit(), "card": card, "versions": versions}
             self.path.write_text(json.dumps({**head, "tables": self.tables}, indent=1) + "\n")
