@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import flag_gems
 from flag_gems.kernels.common import tiling
 from flag_gems.kernels.common.dtypes import MOST_ROUNDINGS
-from flag_gems.kernels.scatter import fresh_sums, merged_sums, strategies, tile_sums, update, write
+from flag_gems.kernels.scatter import fresh_sums, merged_sums, residues, strategies, tile_sums, update, write
 from flag_gems.runtime import tracing
 
 from ..accuracy_utils import DEVICE, aten, data, gems_assert_equal, indices
@@ -114,6 +114,21 @@ def test_terms_too_small_to_change_a_destination_still_count(strategy, dtype, wi
     with flag_gems.use_gems(strict=True):
         table.index_add_(0, index, torch.ones(512, 2, dtype=dtype, device=DEVICE))
     assert (table[:, 0] - start).tolist() == (table[:, 1] - start).tolist() == [256, 0, 0, 256, 0]
+
+
+@NARROW
+@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.sanitize
+def test_a_destination_with_an_index_of_its_own_loses_only_its_pardons(dtype, wide, replan):
+    """The destinations are neighbours, so their pardons share a word."""
+    force("compensated", replan)
+    replan.setattr(tracing, "INT32_LIMIT", 0 if wide else tracing.INT32_LIMIT)
+    replan.setattr(write, "merging_pays", lambda *_: False)
+    start, index = 2 * STALLS_AT[dtype], torch.arange(9 * (64 + residues.PARDONS.value), device=DEVICE) % 9
+    table = torch.full((10,), start, dtype=dtype, device=DEVICE)
+    with flag_gems.use_gems(strict=True):
+        table.index_add_(0, index, torch.ones(len(index), dtype=dtype, device=DEVICE))
+    assert (table - start).tolist() == [64] * 9 + [0]
 
 
 @NARROW

@@ -1,8 +1,9 @@
 """Keeps a 16-bit sum from stalling where its terms are too few beside the destinations to repay a wider copy of those.
 
 An atomic add returns the value that it found, from which its rounding error follows exactly. Where that residue is
-more than a small share of the term, it goes into a list. One further launch joins the list's residues for one
-destination, and another adds them. The errors that remain are within those of MOST_ROUNDINGS plain adds.
+more than a small share of the term, and is not among its destination's first few, it goes into a list. One further
+launch joins the list's residues for one destination, and another adds them. The errors that remain are within those
+of MOST_ROUNDINGS plain adds.
 """
 
 from typing import NamedTuple
@@ -13,6 +14,7 @@ import triton.language as tl
 
 from ...runtime.device import hardware
 from ...runtime.operand import Operand, Pointer
+from ...runtime.sizes import ceil_div
 from ...runtime.tracing import INT32_LIMIT, launch, workspace
 from ..common.access import Access, offset_of, vectors
 from ..common.atomics import swap_if
@@ -24,6 +26,10 @@ from .late_sums import THREADS, LateSums, plan_late_sums, programs_for
 
 # In roundings of the term itself. The partial sums of plain adds are half of their total on average.
 TOLERATED = tl.constexpr(MOST_ROUNDINGS // 2)
+# Large residues that a destination may lose. Without these, small terms into large values would all be listed.
+PARDONS = tl.constexpr(MOST_ROUNDINGS - TOLERATED.value - 1)
+ALL_PARDONS = tl.constexpr(2**PARDONS.value - 1)
+FIELDS_A_TERM = 2  # of 4 bits, which mark the pardons that are used; destinations that share one only get fewer
 QUIET = tl.constexpr(MOST_ROUNDINGS)
 SLOTS = tl.constexpr(4)  # for each place in the list, so that few lanes probe twice
 MOST_TERMS = INT32_LIMIT // SLOTS.value
@@ -35,16 +41,21 @@ class Residues(NamedTuple):
     sums: Pointer
     slots: Pointer  # a hash table of places in the list
     counts: Pointer | None  # of each value of the one index; those that are rare need no list
+    pardons: tuple[Pointer, int] | None  # without counts: the fields, and how many they are
 
 
 def plan_empty_residues(access: Access, bound: int = 0) -> Residues:
     """With a `bound`, there are that many counts of zero. The rest is touched only as far as the list grows."""
     terms, where = access.positions, access.table.device
-    zeros = Operand((1 + bound,), (1,), workspace(1 + bound, torch.int32, where))
+    words = bound or ceil_div(FIELDS_A_TERM * terms + 1, 8)
+    zeros = Operand((1 + words,), (1,), workspace(1 + words, torch.int32, where))
     plan_clear(zeros)
     offsets = workspace(terms, torch.int32 if access.table.span < INT32_LIMIT else torch.int64, where)
     sums, slots = workspace(terms, torch.float32, where), workspace(SLOTS.value * terms, torch.int32, where)
-    return Residues(zeros.pointer, offsets, sums, slots, zeros.pointer + 1 if bound else None)
+    if bound:
+        return Residues(zeros.pointer, offsets, sums, slots, zeros.pointer + 1, None)
+    # An odd number of fields spreads any stride that is a power of two.
+    return Residues(zeros.pointer, offsets, sums, slots, None, (zeros.pointer + 1, FIELDS_A_TERM * terms + 1))
 
 
 def plan_adding_residues(access: Access, residues: Residues) -> None:
@@ -73,13 +84,31 @@ def is_frequent(
 
 
 @triton.jit
-def list_residues(residues: tl.tuple, offsets: tl.tensor, found: tl.tensor, terms: tl.tensor, mask: tl.tensor) -> None:
+def _without_pardon(pardons: tl.tuple, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Each lane tries to set a bit of its destination's field: any one, and then one that it saw clear."""
+    field = offsets % pardons[1]
+    word, shift = pardons[0] + field // 8, (field % 8 * 4).to(tl.int32)
+    lane = tl.arange(0, offsets.shape[0])
+    bit = tl.full(lane.shape, 1, tl.int32) << ((lane + tl.program_id(0) % PARDONS) % PARDONS)
+    for _ in tl.static_range(2):
+        tries = mask & (bit > 0)
+        clear = ~(tl.atomic_or(word, bit << shift, mask=tries, sem="relaxed") >> shift) & ALL_PARDONS
+        mask, bit = mask & ~(tries & ((clear & bit) > 0)), clear & -clear
+    return mask
+
+
+@triton.jit
+def list_residues(
+    residues: tl.tuple, pardons: tl.tuple, offsets: tl.tensor, found: tl.tensor, terms: tl.tensor, mask: tl.tensor
+) -> None:
     """Atomics have added the fp32 `terms`, rounded, to the 16-bit values that they `found`."""
     length, listed_offsets, sums, slots = residues
     old = found.to(tl.float32)
     new = (old + terms.to(found.dtype).to(tl.float32)).to(found.dtype).to(tl.float32)
     residue, ROUNDING = (old - new) + terms, 2.0 ** -(found.dtype.fp_mantissa_width + 1)
     mask &= (tl.abs(residue) > tl.abs(terms) * (ROUNDING * TOLERATED)) & (tl.abs(new) < float("inf"))
+    if pardons is not None:
+        mask = _without_pardon(pardons, offsets, mask)
     count = tl.sum(mask.to(tl.int32))
     if count > 0:
         place = tl.atomic_add(length, count, sem="relaxed") + tl.cumsum(mask.to(tl.int32), axis=0) - 1

@@ -75,8 +75,9 @@ def plan_write(
         lookups=tiling.lookups,
         span=access.table.span if method == "add" and dtype.itemsize == 2 else None,
         merges=(nearness(access, method, tiling), few_duplicates(access, method, tiling)) if merges else None,
-        residues=residues and residues[:-1],
+        residues=residues and residues[:-2],
         counts=residues and residues.counts,
+        pardons=residues and residues.pardons,
         MERGES_ALL=merged is not None,
         METHOD=method,
         REDUCE="last" if moves_bits else reduce,
@@ -165,6 +166,7 @@ def gems_write_by_index_kernel(
     merges: tl.tuple,
     residues: tl.tuple,
     counts: tl.tensor,
+    pardons: tl.tuple,
     MERGES_ALL: tl.constexpr,
     METHOD: tl.constexpr,
     REDUCE: tl.constexpr,
@@ -181,7 +183,7 @@ def gems_write_by_index_kernel(
     access.py and tiling.py describe the tuples. `values` may be a scalar's bits, and `alpha` is such bits or None.
     METHOD is the instruction that updates. `span` counts the table's elements, for 16-bit adds. A program takes BLOCK
     positions, each of VECTOR neighbours. If it `merges`, it combines those with one destination first,
-    and with MERGES_ALL it misses none. residues.py describes `residues` and `counts`.
+    and with MERGES_ALL it misses none. residues.py describes `residues`, `counts` and `pardons`.
     """
     DTYPE: tl.constexpr = table.dtype.element_ty
     launch_dependents(USE_PDL)
@@ -226,7 +228,7 @@ def gems_write_by_index_kernel(
             add_atomically(table, in_table, terms.to(DTYPE), wanted, span)
         elif is_busy:
             found = add_atomically(table, in_table, terms.to(DTYPE), wanted, span)
-            list_residues(residues, in_table, found, terms, wanted if counts is None else wanted & frequent)
+            list_residues(residues, pardons, in_table, found, terms, wanted if counts is None else wanted & frequent)
         else:  # an atomic whose result nobody reads is not waited for
             add_atomically(table, in_table, terms.to(DTYPE), wanted, span)
     else:
