@@ -61,7 +61,8 @@ def test_a_skeleton_takes_the_arguments_of_every_overload(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"), [("masked_fil", "the nearest is 'masked_fill'"), ("take", "exists"), ("numel", "no kernel")]
+    ("name", "cause"),
+    [("masked_fil", "the nearest is 'masked_fill'"), ("take", "exists"), ("is_same_size", "no kernel")],
 )
 def test_what_cannot_be_started(name, cause, capsys):
     with pytest.raises(SystemExit, match="2"):

@@ -62,6 +62,8 @@ class SparseGradient(Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """A call of the user's, as in a hook. What it computes from a gradient must reach the constructor too."""
+        if function is torch.ops.aten.to_dense.default:  # from 2.14 on, a node's call passes through Python
+            return _run(function, "to_dense", args, kwargs or {}, stays_wrapped=False)
         name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
         if name in METADATA:
             with torch._C.DisableTorchFunctionSubclass():
