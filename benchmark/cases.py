@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 import flag_gems
-from flag_gems.dispatch.contexts import is_open
+from flag_gems.dispatch.state import is_open
 
 from . import timers
 

@@ -1,6 +1,5 @@
 """Upstream's benchmark flags, and a marker for each operator. With no GPU, small cases are checked but not timed."""
 
-import contextlib
 import os
 
 import pytest
@@ -9,6 +8,7 @@ import torch
 if not torch.cuda.device_count():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
+from flag_gems.dispatch.state import wait_for_executor
 from flag_gems.registry import NAMES
 
 from .harness import Benchmark, Settings
@@ -50,14 +50,6 @@ def pytest_collection_modifyitems(items):
     items[:] = [item for item in items if item.path.stem != "perf_samples" or not markers(item) & covered]
 
 
-def wait_for_executor():
-    """Until it is built, Python runs the calls. A base branch under test may have none."""
-    with contextlib.suppress(ImportError):
-        from flag_gems.runtime import native
-
-        native.load(patience=120)
-
-
 @pytest.fixture(scope="session")
 def bench(request):
     option = request.config.getoption
@@ -69,7 +61,7 @@ def bench(request):
         dtypes=[DTYPES[name.removeprefix("torch.")] for name in option("--dtypes") or DTYPES],
         shapes=read_shapes(option("--shape_file")),
     )
-    wait_for_executor()
+    wait_for_executor(patience=120)
     record = Record(option("--record"), option("--output"))
     benchmark = Benchmark(settings, record)
     yield benchmark

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import flag_gems
-from flag_gems.dispatch.contexts import is_registered
+from flag_gems.dispatch.state import slows_pytorch
 
 from . import timers
 from .labels import label_of
@@ -123,7 +123,7 @@ class Benchmark:
         for done in range(ROUNDS_OF_ONE_CALL):
             if done == ROUNDS and not (mode == "operator" and min(rounds["native_ms"]) > timers.LONG_CALL_MS):
                 break
-            assert not is_registered(), "we are still registered, which slows native: run without other threads"
+            assert not slows_pytorch(), "our Python kernels would slow PyTorch's: run without other threads"
             measure("native", case.stand_in or case)
             if case.rival:
                 measure("rival", case.rival)

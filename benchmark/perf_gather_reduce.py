@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import flag_gems
-from flag_gems.dispatch.contexts import is_open
+from flag_gems.dispatch.state import is_open
 
 from .cases import Case, randint, randn, zipf
 from .models import compile_without_threads, disable_tqdm_monitor

@@ -3,7 +3,7 @@
 import pytest
 
 from flag_gems.registry import NAMES
-from flag_gems.sample_calls import calls_of
+from flag_gems.sample_calls import calls_of, traits_of
 
 from .cases import Case
 from .harness import marked
@@ -21,4 +21,5 @@ def test_sample(bench, name):
 
         return Case(function, call.args, stand_in=Case(function, call.for_native().args))
 
-    bench.run(name, case, SHAPES, small=[[(6, 4)]], from_shape=lambda shape: [shape])
+    specs = dict.fromkeys(traits_of(name).dtypes, SHAPES)
+    bench.run(name, case, specs, small=[[(6, 4)]], from_shape=lambda shape: [shape])

@@ -6,7 +6,8 @@ import warnings
 from pathlib import Path
 
 import pytest
-import yaml
+
+from flag_gems.dispatch.yaml_files import read_yaml
 
 
 def read_shapes(path):
@@ -14,9 +15,11 @@ def read_shapes(path):
     if path is None:
         return {}
     try:
-        content = yaml.safe_load(Path(path).read_bytes())
-    except (OSError, yaml.YAMLError) as error:
+        content, _ = read_yaml(Path(path))
+    except OSError as error:
         raise pytest.UsageError(f"Cannot read the shape file {path}: {error}") from None
+    except ValueError as error:
+        raise pytest.UsageError(f"Cannot read the shape file {path}: it {error}") from None
     shapes = {str(name): _shapes_in(entry) for name, entry in content.items()} if isinstance(content, dict) else {}
     if content != {} and all(listed is None for listed in shapes.values()):
         raise pytest.UsageError(f"{path} must map each operator's name to `shapes:`, a list of lists of sizes")
@@ -24,10 +27,19 @@ def read_shapes(path):
 
 
 def _shapes_in(entry):
-    try:
-        return [[int(size) for size in shape] for shape in entry["shapes"]]
-    except (KeyError, TypeError, ValueError):
+    shapes = entry.get("shapes") if isinstance(entry, dict) else None
+    if not (isinstance(shapes, list) and all(isinstance(shape, list) for shape in shapes)):
         return None
+    try:
+        return [list(map(_size_of, shape)) for shape in shapes]
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def _size_of(item):
+    if isinstance(item, bool) or int(item) != float(item):
+        raise ValueError(f"{item} is no size")
+    return int(item)
 
 
 def listed_specs(shapes, name, from_shape, make_case):

@@ -1,16 +1,40 @@
 """For each row of the registry, a PyTorch call that reaches it: its sample, or else what users write."""
 
 import functools
+from typing import NamedTuple
 
+import pytest
 import torch
 from torch.nn import functional
 
 import flag_gems
-from flag_gems.dispatch.contexts import is_open
-from flag_gems.registry import NAMES
-from flag_gems.sample_calls import call_of
+from flag_gems.dispatch.state import is_open
+from flag_gems.registry import NAMES, PUBLIC, SPARSE
+from flag_gems.sample_calls import agrees, call_of
 
 from .accuracy_utils import data, determinism, distinct_indices
+
+
+class Overload(NamedTuple):
+    name: str
+    overload: str
+    is_planned: bool
+    is_sparse: bool
+
+    def assert_agrees(self, found, expected):
+        assert agrees(self.name, found, expected), (found, expected)
+
+
+OVERLOADS = [
+    Overload(name, overload, row.is_planned, row.keys == SPARSE)
+    for name, row in PUBLIC.items()
+    for overload in row.overloads
+]
+DENSE_NAMES = [name for name, row in PUBLIC.items() if row.keys != SPARSE]
+
+
+def for_overloads(condition=lambda _: True):
+    return pytest.mark.parametrize("row", list(filter(condition, OVERLOADS)), ids=lambda row: row.overload)
 
 
 def square_operands(side=4, seed=0):

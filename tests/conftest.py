@@ -16,9 +16,10 @@ if not torch.cuda.device_count():
 from triton.runtime import KernelInterface
 
 import flag_gems
+from flag_gems.dispatch.inspection import forget_plans
 from flag_gems.kernels.bsr import block_product
 from flag_gems.ops._common import advanced, checks
-from flag_gems.runtime import device, executor, native
+from flag_gems.runtime import cpp_executor, device, executor
 from flag_gems.runtime.compat import driver
 from flag_gems.runtime.plan import Variant
 
@@ -30,7 +31,7 @@ TO_CPU = False
 QUICK_MODE = not ON_GPU
 ALL_SAMPLES = ON_GPU
 
-NATIVE = native.load(patience=600)  # so that no test depends on when the build ends
+CPP_EXECUTOR = cpp_executor.load(patience=600)  # so that no test depends on when the build ends
 if not ON_GPU:  # plans then run in executor.cpp, as they do on a GPU
     Driver().install(setattr)
 if device.INTERPRETED and device.TRITON_RELEASE <= (3, 7):
@@ -97,13 +98,6 @@ def unmeasured():
     sys.settrace(tracer)
 
 
-def forget_plans():
-    """Returns how many there were."""
-    known = sum(len(cache.plans) for cache in executor._caches)
-    executor.forget_plans()
-    return known + (NATIVE.forget_plans() if NATIVE else 0)
-
-
 @pytest.fixture
 def replan(monkeypatch):
     """A monkeypatch whose changes reach the plans of this test, and of no other."""
@@ -127,7 +121,7 @@ def in_python(replan):
     replan.setattr(driver, "AVAILABLE", False)
 
 
-@pytest.fixture(params=["native", "python"])
+@pytest.fixture(params=["C++", "python"])
 def either_executor(request, replan):
     if request.param == "python":
         request.getfixturevalue("in_python")

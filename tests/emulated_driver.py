@@ -9,7 +9,7 @@ import torch
 
 from flag_gems.runtime.compat import compiler, dispatcher, driver, interpreter
 from flag_gems.runtime.device import INTERPRETED
-from flag_gems.runtime.plan import Int64, TmaOperand, Variant
+from flag_gems.runtime.plan import Int64, TmaOperand, Variant, is_group
 
 Words = POINTER(c_int64)
 
@@ -39,13 +39,15 @@ class Launched(NamedTuple):
 
 
 def _read(kind, variant, parameters):
-    if type(kind) is tuple:
+    if is_group(kind):
         return tuple(_read(item, variant, parameters) for item in kind)
     if type(kind) is TmaOperand:
         encoded, *matrix, one = (next(parameters), *[next(parameters)[0] for _ in range(4)])
         if INTERPRETED:
             assert (encoded[4:9], one) == ([*matrix[:2], matrix[2] * kind.start.itemsize, *kind.tile], 1)
         return compiler.descriptor(kind.start, encoded[3] if INTERPRETED else 0, *matrix, kind.tile)
+    if kind is float:
+        return ctypes.cast(next(parameters), POINTER(ctypes.c_float))[0]
     if kind is int and not variant.wide:
         return ctypes.cast(next(parameters), POINTER(c_int))[0]
     return next(parameters)[0] if kind in (int, Int64) or isinstance(kind, torch.dtype) else kind

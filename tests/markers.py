@@ -13,11 +13,11 @@ from pathlib import Path
 import pytest
 
 from flag_gems.dispatch import counts
-from flag_gems.registry import FUNCTIONS, Row
+from flag_gems.registry import NAMES, PUBLIC
 from flag_gems.sample_calls import entry_of
 
 OPERATOR_TESTS = Path(__file__).with_name("ops")
-MODULES = {function.__name__.lstrip("_"): function.__module__ for function in FUNCTIONS}  # by marker
+MODULES = {name.lstrip("_"): row.function.__module__ for name, row in PUBLIC.items()}  # by marker
 
 
 # As the manual has it: the file that computes a gradient, and the file of the operator whose gradient it is.
@@ -38,14 +38,14 @@ def for_every_operator(test):
 def chosen_operators(request):
     """Those that `-m` names."""
     words = re.findall(r"\w+", request.config.getoption("markexpr"))
-    names = [function.__name__ for function in FUNCTIONS if function.__name__.lstrip("_") in words]
+    names = [name for name in NAMES if name.lstrip("_") in words]
     return names or pytest.skip("a run of all tests covers this in another way")
 
 
 def words_in(item):
     """The names that a parameter or a function mentions."""
-    if isinstance(item, Row):
-        return {item.function.__name__}
+    if hasattr(item, "overload"):  # of calls.py
+        return {item.name}
     if isinstance(item, str):
         return set(re.findall(r"\w+", re.sub(r"__getitem__|\bx\[", "index ", item)))
     if isinstance(item, types.CodeType):

@@ -15,6 +15,7 @@ def main() -> int:
     parser.add_argument("--base", default="main")
     options, for_pytest = parser.parse_known_args()
     from flag_gems.registry import NAMES
+    from flag_gems.sample_calls import traits_of
 
     if (name := options.operator) not in NAMES:
         parser.error(
@@ -24,12 +25,13 @@ def main() -> int:
         operator_table.update()
     except LookupError as error:
         parser.error(str(error))
+    dtype = str(traits_of(name).dtypes[0]).removeprefix("torch.")
     measured = "--cov", "--cov-report=", "--cov-fail-under=0"
     steps = {
         "ruff": ("-m", "ruff", "check", "."),
         "the format": ("-m", "ruff", "format", "--check", "."),
         "the tests": ("-m", "pytest", "-q", "-m", name.lstrip("_"), *measured, *for_pytest),
-        "the benchmarks": ("-m", "pytest", "-q", "benchmark", "-m", name.strip("_"), "--dtypes=float32"),
+        "the benchmarks": ("-m", "pytest", "-q", "benchmark", "-m", name.strip("_"), f"--dtypes={dtype}"),
         "the coverage": ("tools/check_coverage.py", "--base", options.base, "--changed-only"),
     }
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}

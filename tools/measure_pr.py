@@ -46,7 +46,7 @@ def operators_in(tree: Path) -> list[str]:
 
 def measure(tree: Path, marker: str, record: Path, flags: Sequence[str]) -> int:
     """Returns pytest's exit status. Its output goes to stderr, so that stdout holds the report alone."""
-    # Markers are not strict, because the base does not know those of new operators.
+    # Markers are not strict, because the base lacks those of the operators that the work adds.
     settings = "-o", f'pythonpath="{tree / "src"}"', "-o", "addopts=", "-W", "ignore::pytest.PytestUnknownMarkWarning"
     command = sys.executable, "-m", "pytest", "-q", "benchmark", "-m", marker, *settings, *flags
     return subprocess.call([*command, "--record=json", f"--output={record}"], cwd=ROOT, stdout=sys.stderr)

@@ -1,4 +1,4 @@
-"""Starts an operator from aten's schema: its file, its registry rows, and its entry in the table of samples."""
+"""Starts an operator from aten's schema: its file, its registry row, and its entry in the table of samples."""
 
 import argparse
 import difflib
@@ -16,7 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("operator", help="its name in aten, such as masked_fill or masked_fill_")
     name = parser.parse_args(arguments).operator
     import skeleton  # imports torch, which --help need not wait for
-    from export_op import write_all
+    from files import write_all
     from flag_gems.registry import NAMES
 
     source, registry, samples = PACKAGE / "ops" / f"{name}.py", PACKAGE / "registry.py", PACKAGE / "samples.py"
@@ -27,7 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if not (overloads := skeleton.overloads_of(name)):
         parser.error(f"{name} computes no tensor from a tensor, so there is no kernel to write")
     table = samples.read_text(encoding="utf-8")
-    edited = {registry: skeleton.with_rows(registry.read_text(encoding="utf-8"), name, overloads)}
+    edited = {registry: skeleton.with_row(registry.read_text(encoding="utf-8"), name, overloads)}
     if f"def {name.strip('_')}_inputs(" not in table:  # the in-place form shares its entry
         edited[samples] = table + skeleton.samples_entry(name, overloads)
     write_all({source: skeleton.operator_file(name, overloads)}, edited)

@@ -1,7 +1,6 @@
 """The first text of a new operator. It runs as it stands, and copies its first tensor."""
 
 import keyword
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,11 +20,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..runtime import torch_device_fn
-from ..runtime.compat.tensors import is_tracked
-from ..runtime.fallback import DecomposeError, decompose_if_subclass_like
-from ..runtime.scalars import Number
 from ..utils import libentry
-from ._common.checks import check_tensors
 
 logger = logging.getLogger(__name__)
 
@@ -43,8 +38,7 @@ def {kernel}(out: tl.tensor, inp: tl.tensor, numel: tl.tensor, BLOCK: tl.constex
 
 def {name}({parameters}) -> {result}:
     """TODO: the formula, for `aten.{name}`."""
-{guard}    check_tensors("{name}", {tensors})
-    # TODO: raise native's exception for bad arguments, and UnsupportedError for forms that native should run.
+    # TODO: raise PyTorch's exception for bad arguments, and NotImplementedError for forms that PyTorch should run.
     result = {target}
     with torch_device_fn.device({first}.device):
         grid = (triton.cdiv({first}.numel(), BLOCK),)
@@ -53,20 +47,16 @@ def {name}({parameters}) -> {result}:
     return {returned}
 '''
 
-# A composite has no derivative of its own.
-GUARD = """\
-    if any(map(is_tracked, [{tensors}])):
-        raise DecomposeError
-    decompose_if_subclass_like({tensors})
-"""
-
 ENTRY = '''
 
+@traits(dtypes=(*FLOATS, *INTEGERS, torch.bool), tolerance=0, is_differentiable=True)
 def {entry}_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
     """`torch.{entry}`"""
-    # TODO: these are guessed from the schema.
+    # TODO: these are guessed from the schema, and the traits are the defaults.
 {samples}
 '''
+
+PLACE_OF_NEW_ROWS = "    # `make new-op` adds its row above this line.\n"
 
 # By the schema's type: the annotation, and a guess at a sample.
 TYPES = {
@@ -75,9 +65,12 @@ TYPES = {
     "float": ("float", "2.0"),
     "bool": ("bool", "False"),
     "str": ("str", '""'),
-    "number": ("Number", "2"),
+    "number": ("float", "2"),
 }
-SAMPLES_BY_NAME = {"mask": "whole_numbers(shape, dtype, device) > 0", "index": "random_rows(shape, device)"}
+SAMPLES_BY_NAME = {
+    "mask": "whole_numbers(shape, dtype, device) > 0",
+    **dict.fromkeys(("index", "indices"), "random_rows(shape, device)"),
+}
 
 
 def aten_names() -> set[str]:
@@ -111,8 +104,6 @@ def operator_file(name: str, overloads: Sequence[Any]) -> str:
         kernel=f"gems_{name.strip('_')}_kernel",
         parameters=", ".join(_parameters(overloads)),
         result="Tensor" if results == 1 else f"tuple[{', '.join(['Tensor'] * results)}]",
-        guard=GUARD.format(tensors=", ".join(tensors)) * any(map(_is_composite, overloads)),
-        tensors=", ".join(tensors),
         first=tensors[0],
         target=target,
         log=name.upper(),
@@ -120,13 +111,12 @@ def operator_file(name: str, overloads: Sequence[Any]) -> str:
     )
 
 
-def with_rows(registry: str, name: str, overloads: Sequence[Any]) -> str:
-    rows = "".join(
-        f'    Row("{overload.name()[6:]}", {name}{", COMPOSITE" * _is_composite(overload)}),\n'
-        for overload in overloads
-    )
+def with_row(registry: str, name: str, overloads: Sequence[Any]) -> str:
+    names = " ".join(overload._schema.overload_name or "default" for overload in overloads)
+    keys = ", COMPOSITE" * any(map(_is_composite, overloads))
+    row = f'    Row("{name}", {name}, "{names}"{keys}, is_planned=False),\n'
     registry = registry.replace("\nfrom .ops", f"\nfrom .ops.{name} import {name}\nfrom .ops", 1)
-    return re.sub(r"(?ms)^(PLAIN\b.*?,?)(\n?\))$", lambda found: f"{found[1]}\n{rows})", registry, count=1)
+    return registry.replace(PLACE_OF_NEW_ROWS, row + PLACE_OF_NEW_ROWS)
 
 
 def samples_entry(name: str, overloads: Sequence[Any]) -> str:

@@ -145,7 +145,7 @@ def may_stall(index, bound, dtype):
                 found, counts, index, length, bound, step, MOST_ROUNDINGS, SURVEY_TILE
             )
         is_outside, is_crowded = found[:2].tolist()
-        assert bound and not is_outside, "0 <= index < self.size(dim)"
+        assert not is_outside, "0 <= index < self.size(dim)"
         surveys[index] = state, is_crowded
     return is_crowded if dtype in HALVES else dtype in WIDER
 

@@ -105,7 +105,7 @@ def index_select(inp, dim, index):
     if index.device != inp.device:
         raise RuntimeError("index_select(): Expected all tensors on one device")
     dim, index = dim % table.ndim, index.view(-1)
-    if len(index) and not table.size(dim) or not inp.ndim and len(index) != 1:
+    if (len(index) and not table.size(dim)) or (not inp.ndim and len(index) != 1):
         raise RuntimeError(f"index_select(): cannot pick from shape {list(inp.shape)}")
     out = inp.new_empty(*table.shape[:dim], len(index), *table.shape[dim + 1 :])
     if out.numel():

@@ -1,4 +1,5 @@
-# Runs a commit on our own machine, so only someone with write access can start it.
+# Runs a commit on our own machine. A copy of this file lives in the private repository that owns the runner;
+# CONTRIBUTING.md says why. The one runner takes one job at a time, so timings have the card to themselves.
 name: GPU
 
 on:
@@ -18,9 +19,7 @@ permissions:
 jobs:
   gpu:
     runs-on: [self-hosted, linux, gpu]
-    environment: gpu
     timeout-minutes: 90
-    concurrency: gpu # timings need the card to themselves
     env:
       COMMIT: ${{ inputs.commit }}
       OP: ${{ inputs.operator }}
@@ -33,6 +32,7 @@ jobs:
         run: '[[ "$COMMIT" =~ ^[0-9a-f]{40}$ ]]'
       - uses: actions/checkout@v5
         with:
+          repository: ${{ vars.SOURCE_REPOSITORY }}
           ref: ${{ inputs.commit }}
           fetch-depth: 0
           persist-credentials: false

@@ -7,6 +7,7 @@ from . import fused, modules, ops, runtime, testing, utils
 from . import patches as _patches  # noqa: F401
 from . import registry as _registry
 from .comparison.timing import compare
+from .dispatch import shortcuts as _shortcuts  # noqa: F401
 from .dispatch.aliases import index_select_backward, take_out
 from .dispatch.aliases import taking_x_for_inp as _taking_x_for_inp
 from .dispatch.contexts import (
@@ -29,7 +30,7 @@ __version__ = "0.1.0"
 # One function for each name in the registry.
 if _TYPE_CHECKING:
     from .registry import *  # noqa: F403
-globals().update({function.__name__: _publish(function) for function in _registry.FUNCTIONS})
+globals().update({name: _publish(row) for name, row in _registry.PUBLIC.items()})
 scatter_add_ = _taking_x_for_inp(globals()["scatter_add_"])
 scatter_reduce_out = ops.scatter_reduce_out = globals()["scatter_reduce"]  # type: ignore[attr-defined]
 

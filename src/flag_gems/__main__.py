@@ -1,4 +1,4 @@
-"""With no command, checks each operator against native, and on a GPU times both."""
+"""With no command, checks each operator against PyTorch, and on a GPU times both."""
 
 import argparse
 import atexit

@@ -8,11 +8,12 @@ import torch
 import triton
 from tabulate import tabulate
 
-from .dispatch.contexts import use_gems, wait_for_executor
+from .dispatch.contexts import use_gems
 from .dispatch.overrides import FallbackError
+from .dispatch.state import wait_for_executor
 from .registry import NAMES
 from .runtime.device import INTERPRETED
-from .sample_calls import Call, calls_of
+from .sample_calls import Call, agrees, calls_of
 
 
 def _microseconds(call: Call) -> float:
@@ -28,11 +29,11 @@ def _verdict(name: str, call: Call) -> str:
         return "RAN NATIVE"
     if name not in gems.report():
         return "NOT REACHED"
-    return "ok" if result.shape == expected.shape and torch.allclose(result, expected, equal_nan=True) else "WRONG"
+    return "ok" if agrees(name, result, expected) else "WRONG"
 
 
 def run() -> bool:
-    """Prints the table, and returns whether every operator ran on our kernels and matched native."""
+    """Prints the table, and returns whether every operator ran on our kernels and matched PyTorch."""
     torch.manual_seed(0)
     warnings.filterwarnings("ignore", ".* is in beta")
     shape = (24, 40) if INTERPRETED else (2048, 16384)

@@ -21,7 +21,7 @@ class Call(NamedTuple):
         return found if isinstance(found, tuple) else (found,)
 
     def run(self) -> Tensor:
-        """The first result. Native's further ones depend on the device."""
+        """The first result. PyTorch's further ones depend on the device."""
         return self.results()[0]
 
     @property
@@ -40,24 +40,39 @@ class Call(NamedTuple):
         return Call(self.overload, args, {name: changed(item) for name, item in self.kwargs.items()})
 
     def for_native(self) -> "Call":
-        """On copies. Native lacks most block-sparse products, so it gets the same matrix with the zeros left in."""
+        """On copies. PyTorch lacks most block-sparse products, so it gets the same matrix with the zeros left in."""
         return self.map(lambda tensor: tensor.to_dense().clone())
 
 
-def entry_of(name: str) -> Callable[..., samples.Inputs]:
+def entry_of(name: str) -> samples.Entry:
     entry = f"{name.strip('_')}_inputs"
     if not hasattr(samples, entry):
         raise LookupError(f"{name} has no samples: add `{entry}` to {samples.__file__}")
     return getattr(samples, entry)
 
 
-def calls_of(name: str, shape: samples.Shape, dtype: torch.dtype = torch.float32) -> Iterator[Call]:
-    for sample in entry_of(name)(shape, dtype, device):
+def traits_of(name: str) -> samples.Traits:
+    return getattr(entry_of(name), "traits", samples.Traits())
+
+
+def agrees(name: str, found: Tensor, expected: Tensor) -> bool:
+    """Whether a result of this operator is within its tolerance of PyTorch's."""
+    if (found.shape, found.dtype) != (expected.shape, expected.dtype):
+        return False
+    if not (expected.is_floating_point() and expected.numel()):
+        return torch.equal(found, expected)
+    largest = expected.detach().nan_to_num(0, 0, 0).abs().max().item()
+    allowed = traits_of(name).tolerance * torch.finfo(expected.dtype).eps * largest
+    return torch.allclose(found, expected, rtol=0, atol=allowed, equal_nan=True)
+
+
+def calls_of(name: str, shape: samples.Shape, dtype: torch.dtype | None = None) -> Iterator[Call]:
+    for sample in entry_of(name)(shape, dtype or traits_of(name).dtypes[0], device):
         args, kwargs = (sample[:-1], sample[-1]) if isinstance(sample[-1], dict) else (sample, {})
         yield Call(dispatcher.overload_for(name, args, kwargs) or getattr(torch.ops.aten, name), args, kwargs)
 
 
-def call_of(overload_name: str, shape: samples.Shape, dtype: torch.dtype = torch.float32) -> Call:
+def call_of(overload_name: str, shape: samples.Shape, dtype: torch.dtype | None = None) -> Call:
     """The first sample that reaches an overload, such as "gather.out"."""
     name, overload = overload_name.partition(".")[0], dispatcher.overload_named(overload_name)
     outs = dispatcher.out_names(overload)

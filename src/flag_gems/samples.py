@@ -2,17 +2,39 @@
 
 An entry is `<operator>_inputs`, without the operator's outer underscores, so it serves the in-place form too. For a
 shape of any rank it yields aten's arguments: a tuple, which may end in a dict of keywords. Between them they reach
-every overload; `out=` is added where needed. The docstring says how users reach the operator.
+every overload; `out=` is added where needed. The docstring says how users reach the operator, and `@traits` what
+the tests may expect of it.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 Shape = Sequence[int]
 Inputs = Iterator[tuple[Any, ...]]
+Entry = Callable[[Shape, torch.dtype, str], Inputs]
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+class Traits(NamedTuple):
+    dtypes: tuple[torch.dtype, ...] = (*FLOATS, *INTEGERS, torch.bool)  # the first serves where one is enough
+    # How far a result may be from PyTorch's, in roundings of its largest element. With 0 it must be equal.
+    tolerance: float = 0
+    is_differentiable: bool = True
+
+
+def traits(**given: Any) -> Callable[[Entry], Entry]:
+    """Takes the fields of `Traits`."""
+
+    def note(entry: Entry) -> Entry:
+        vars(entry)["traits"] = Traits(**given)
+        return entry
+
+    return note
 
 
 def whole_numbers(shape: Shape, dtype: torch.dtype, device: str) -> torch.Tensor:
@@ -58,6 +80,7 @@ def scatter_add_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
         yield *arguments, whole_numbers(shape, dtype, device)
 
 
+@traits(dtypes=(*FLOATS, *INTEGERS), tolerance=2)
 def scatter_reduce_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
     """`torch.scatter_reduce`: sum, prod, mean, amax and amin, with or without `include_self`"""
     for reduce in ("amax", "mean"):
@@ -90,6 +113,7 @@ def index_add_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
     yield whole_numbers(shape, dtype, device), 0, random_rows(shape, device), whole_numbers(shape, dtype, device)
 
 
+@traits(dtypes=(*FLOATS, *INTEGERS), tolerance=2)
 def index_reduce_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
     """`torch.index_reduce`"""
     for reduce in ("amax", "mean"):
@@ -123,12 +147,14 @@ def embedding_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
     yield whole_numbers(as_matrix(shape), dtype, device), random_rows(shape, device)
 
 
+@traits(dtypes=FLOATS, tolerance=2, is_differentiable=False)
 def embedding_dense_backward_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
     """the gradient of `embedding`, where PyTorch composes it"""
     for padding_idx, scale_grad_by_freq in ((-1, False), (0, True)):
         yield *next(embedding_inputs(shape, dtype, device)), shape[0], padding_idx, scale_grad_by_freq
 
 
+@traits(dtypes=FLOATS, tolerance=2, is_differentiable=False)
 def embedding_backward_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
     """the gradient of `embedding`"""
     for arguments in embedding_dense_backward_inputs(shape, dtype, device):
@@ -142,23 +168,27 @@ def bags_of_four(shape: Shape, dtype: torch.dtype, device: str) -> tuple[torch.T
     return weight, indices, offsets, bag_of, whole_numbers((len(offsets), weight.shape[1]), dtype, device)
 
 
+@traits(dtypes=FLOATS, tolerance=2)
 def embedding_bag_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
     """`F.embedding_bag`"""
     for mode in range(3):
         yield *bags_of_four(shape, dtype, device)[:3], False, mode
 
 
+@traits(dtypes=FLOATS, tolerance=2, is_differentiable=False)
 def embedding_bag_forward_only_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
     """`F.embedding_bag`, where no gradient is needed"""
     yield from embedding_bag_inputs(shape, dtype, device)
 
 
+@traits(dtypes=FLOATS, tolerance=2, is_differentiable=False)
 def embedding_bag_dense_backward_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
     """the gradient of a bag's table"""
     _, indices, offsets, bag_of, grad = bags_of_four(shape, dtype, device)
     yield grad, indices, bag_of, bag_of.bincount(), offsets, shape[0], False, 0, None
 
 
+@traits(dtypes=FLOATS, tolerance=2, is_differentiable=False)
 def embedding_bag_per_sample_weights_backward_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
     """the gradient of a bag's weights"""
     *saved, grad = bags_of_four(shape, dtype, device)
@@ -176,31 +206,37 @@ def factors(shape: Shape, dtype: torch.dtype, device: str, *batch: int) -> tuple
     return full.to_sparse_bsr(side), whole_numbers((*batch, rows, width), dtype, device)
 
 
+@traits(dtypes=FLOATS)
 def mm_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
     """`torch.mm` with a [block-sparse](block-sparse.md) factor"""
     yield factors(shape, dtype, device)
 
 
+@traits(dtypes=FLOATS)
 def addmm_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
     """`torch.addmm` with one"""
     yield whole_numbers(as_matrix(shape), dtype, device), *factors(shape, dtype, device), {"alpha": 2, "beta": 2}
 
 
+@traits(dtypes=FLOATS)
 def bmm_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
     """`torch.bmm` with one"""
     yield factors(shape, dtype, device, 1)
 
 
+@traits(dtypes=FLOATS)
 def baddbmm_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
     """`torch.baddbmm` with one"""
     yield whole_numbers((1, *as_matrix(shape)), dtype, device), *factors(shape, dtype, device, 1)
 
 
+@traits(dtypes=FLOATS)
 def matmul_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
     """`a @ b` with one"""
     yield factors(shape, dtype, device)
 
 
+@traits(dtypes=FLOATS)
 def linear_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
     """`F.linear` with a block-sparse weight"""
     weight, dense = factors(shape, dtype, device)
@@ -223,3 +259,10 @@ def masked_scatter_backward_inputs(shape: Shape, dtype: torch.dtype, device: str
     """the gradient of `masked_scatter`'s source"""
     for arguments in masked_select_inputs(shape, dtype, device):
         yield *arguments, list(shape)
+
+
+@traits(dtypes=FLOATS, tolerance=4, is_differentiable=False)
+def embedding_renorm_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
+    """`max_norm` of `F.embedding` and `F.embedding_bag`"""
+    for norm_type in (2.0, 1.0):
+        yield *next(embedding_inputs(shape, dtype, device)), 2.5, norm_type

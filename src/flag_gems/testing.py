@@ -1,9 +1,14 @@
-"""Comparisons with upstream's tolerances. Call them outside `use_gems()`: a failing one runs indexing operators."""
+"""Comparisons with upstream's tolerances, and a view of plans.
+
+Call a comparison outside `use_gems()`: a failing one runs indexing operators.
+"""
 
 import torch
 from torch import Tensor
 
-__all__ = ["RESOLUTION", "assert_close", "assert_equal"]
+from .dispatch.inspection import explain, forcing
+
+__all__ = ["RESOLUTION", "assert_close", "assert_equal", "explain", "forcing"]
 
 RESOLUTION: dict[torch.dtype, float] = {
     torch.float16: 1e-3,

@@ -11,7 +11,8 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.utils.checkpoint import checkpoint
 
 import flag_gems
-from flag_gems.fused import _rewriting
+from flag_gems.fused import _thresholds
+from flag_gems.fused._compile import rewriting
 from flag_gems.runtime.device import Hardware
 
 from ..accuracy_utils import DEVICE, data, determinism, indices
@@ -19,12 +20,12 @@ from .graphs import written_out
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
-NODES, EDGES, FUSING_PAYS = 7, 41, _rewriting.fusing_pays
+NODES, EDGES, FUSING_PAYS = 7, 41, rewriting.compiled_fusing_pays
 
 
 @pytest.fixture(autouse=True)
 def _any_size_is_fused(monkeypatch, tmp_path):
-    monkeypatch.setattr(_rewriting, "fusing_pays", lambda *_: True)
+    monkeypatch.setattr(rewriting, "compiled_fusing_pays", lambda *_: True)
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     torch.compiler.reset()
     with torch._inductor.config.patch(compile_threads=1):  # a pool's threads would keep our entries in the dispatcher
@@ -136,7 +137,7 @@ def test_dot_products_alone_stay_with_inductor(graphs):
 
 
 def test_a_failure_of_the_pass_is_only_a_warning(graphs, monkeypatch):
-    monkeypatch.setattr(_rewriting, "_reduce", None)
+    monkeypatch.setattr(rewriting, "_reduce", None)
     with pytest.warns(UserWarning, match="leaves aten.* to Inductor"):
         assert assert_as_eager(FUSED["into features"], arguments()) == 0
 
@@ -250,9 +251,9 @@ def test_cuda_graphs():
 
 
 def test_both_sides_of_the_choice_to_fuse(monkeypatch):
-    monkeypatch.setattr(_rewriting, "INTERPRETED", False)
-    monkeypatch.setattr(_rewriting, "hardware", lambda _: Hardware(2, 8 * 65 * 50, 0))
-    least = 2 * _rewriting.TERMS_AN_SM // 64
+    monkeypatch.setattr(_thresholds, "INTERPRETED", False)
+    monkeypatch.setattr(_thresholds, "hardware", lambda _: Hardware(2, 8 * 65 * 50, 0))
+    least = 2 * _thresholds.TERMS_AN_SM // 64
     for unfused, fused in [
         ((least + 98, 99, 64), (least + 99, 99, 64)),
         ((2 * least + 49, 50, 64), (2 * least + 50, 50, 64)),
@@ -261,7 +262,7 @@ def test_both_sides_of_the_choice_to_fuse(monkeypatch):
     ]:
         assert [FUSING_PAYS(*sizes, 4, None) for sizes in (unfused, fused)] == [False, True]
     with determinism(True):
-        assert [FUSING_PAYS(_rewriting.LEAST_DETERMINISTIC_TERMS - k, 9, 1, 4, None) for k in (1, 0)] == [False, True]
+        assert [FUSING_PAYS(_thresholds.LEAST_DETERMINISTIC_TERMS - k, 9, 1, 4, None) for k in (1, 0)] == [False, True]
 
 
 def test_calls_by_name_trace_without_a_break():

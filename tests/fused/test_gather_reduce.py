@@ -9,7 +9,7 @@ import flag_gems
 from flag_gems.fused import gather_reduce
 from flag_gems.kernels.scatter import segmented_reduce
 from flag_gems.kernels.sort import choice, rank_sort
-from flag_gems.ops._common import edges
+from flag_gems.ops.graph import edges
 from flag_gems.runtime import tracing
 
 from ..accuracy_utils import ALL_FLOAT_DTYPES, DEVICE, data, gems_assert_equal, indices, run_python

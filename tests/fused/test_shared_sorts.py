@@ -8,7 +8,7 @@ import torch
 import flag_gems
 from flag_gems.fused import gather_reduce
 from flag_gems.kernels.sort import choice
-from flag_gems.ops._common import shared_sorts
+from flag_gems.ops.graph import shared_sorts
 
 from ..accuracy_utils import DEVICE, data, gems_assert_equal, indices
 from .graphs import assert_as_written_out, graph, written_out

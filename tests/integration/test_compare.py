@@ -91,7 +91,7 @@ def test_a_loser_that_only_contexts_reach_can_be_excluded():
 def test_fused_calls_are_no_matrix_products():
     x, index = data((5, 4)), indices(5, (9,))
     events = profile.events_of(lambda: flag_gems.fused.gather_reduce(x, index, index, 5))
-    assert "flag_gems::sorted_edges" in {event.name for event in events}
+    assert "flag_gems::_sorted_edges" in {event.name for event in events}
     assert not profile.costs_in(events, ["linear", "gather_reduce"], steps=1)
 
 

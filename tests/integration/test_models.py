@@ -5,7 +5,7 @@ import torch
 
 import flag_gems
 from benchmark import models
-from flag_gems.dispatch.contexts import is_open
+from flag_gems.dispatch.state import is_open
 
 from ..accuracy_utils import DEVICE, ROOT, UNMEASURED, determinism, gems_assert_equal, indices, run_python
 

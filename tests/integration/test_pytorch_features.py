@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import flag_gems
 from flag_gems.registry import NAMES
-from flag_gems.sample_calls import calls_of
+from flag_gems.sample_calls import agrees, calls_of
 
 from ..accuracy_utils import DEVICE, data, gems_assert_equal, indices
 from ..blocks import blocks
@@ -30,7 +30,7 @@ def test_every_operator_in_a_mode(name, mode):
         with flag_gems.use_gems(strict=True) as gems:
             found = call.run()
     assert name in gems.report()
-    gems_assert_equal(found, expected)
+    assert agrees(name, found, expected)
 
 
 def needs_its_data_for_a_shape(call):

@@ -112,7 +112,7 @@ def is_refused(function, values, cell):
 
 @pytest.fixture(autouse=True)
 def _any_size_is_fused(monkeypatch):
-    monkeypatch.setattr(_torch_geometric, "fusing_pays", lambda *_: True)
+    monkeypatch.setattr(_torch_geometric, "eager_fusing_pays", lambda *_: True)
 
 
 @pytest.mark.usefixtures("unmeasured")

@@ -18,14 +18,13 @@ from triton.runtime import JITFunction
 
 from flag_gems import registry as ops
 from flag_gems.kernels.scatter import update
-from flag_gems.ops._common import compressed, edges
-from flag_gems.ops._common.sampled_blocks import sampled_blocks
-from flag_gems.runtime import device, executor, tracing
+from flag_gems.ops.graph import edges
+from flag_gems.ops.sparse import csr_products
+from flag_gems.ops.sparse.sampled_blocks import sampled_blocks
+from flag_gems.runtime import device, executor
 from flag_gems.runtime.compat import compiler, cuda, driver
-from flag_gems.runtime.fallback import UnsupportedError
-from flag_gems.sample_calls import calls_of
-
-from ..later_operators import LATER_NAMES
+from flag_gems.runtime.plan import leaves_of
+from flag_gems.sample_calls import calls_of, traits_of
 
 TARGETS = {
     "sm_75": GPUTarget("cuda", 75, 32),
@@ -132,10 +131,10 @@ def reduce_edges(dtype):
     sparse = torch.sparse_csr_tensor(index[:10], index, weight[:, 0].contiguous(), (9, 9), check_invariants=False)
     for matrix in sparse, sparse.t():
         ops.addmm(x.flatten(1), matrix, x.flatten(1), beta=2, alpha=2)
-    compressed.sampled_dots(sparse, x.flatten(1), x.flatten(1).t(), 2, 2)
+    csr_products.sampled_dots(sparse, x.flatten(1), x.flatten(1).t(), 2, 2)
     if dtype == torch.bfloat16:  # one pattern for each batch of factors
-        compressed.sampled_dots(sparse, x.movedim(1, 0), x.movedim(0, 2), 0, 1)
-    compressed.reduced_rows(sparse, x.flatten(1), "amax", dtype == torch.float32)
+        csr_products.sampled_dots(sparse, x.movedim(1, 0), x.movedim(0, 2), 0, 1)
+    csr_products.reduced_rows(sparse, x.flatten(1), "amax", dtype == torch.float32)
 
 
 def sum_sparse_rows(dtype):
@@ -171,11 +170,12 @@ def multiply_blocks(dtype):
         ops.mm(torch.empty(1024, 8192, dtype=dtype), sparse)
 
 
-def call_samples(names, dtype):
-    for function in (function for function in ops.FUNCTIONS if function.__name__ in names):
-        for call in (call for shape in SAMPLE_SHAPES for call in calls_of(function.__name__, shape, dtype)):
-            with contextlib.suppress(UnsupportedError):
-                function(*call.args, **call.kwargs)
+def call_samples(names, shapes):
+    for name in names:
+        dtype = torch.bfloat16 if torch.bfloat16 in traits_of(name).dtypes else None
+        for call in (call for shape in shapes for call in calls_of(name, shape, dtype)):
+            with contextlib.suppress(NotImplementedError):
+                ops.PUBLIC[name].function(*call.args, **call.kwargs)
 
 
 def assert_runs_once(kernel):
@@ -190,7 +190,7 @@ def assert_runs_once(kernel):
 
 
 def main(name, dtypes, operators, wide):
-    target, compiled = TARGETS[name], []
+    target, compiled, known = TARGETS[name], [], set()
     triton.runtime.driver.set_active(AbsentDriver(target))
     is_nvidia = target.backend == "cuda"
     sizes = 132, 50 << 20, is_nvidia * (SHARED_BYTES[name] - 2048), is_nvidia, SHARED_BYTES[name], target.warp_size
@@ -198,6 +198,8 @@ def main(name, dtypes, operators, wide):
     device.INTERPRETER = device.Hardware(*sizes, is_hopper=name == "sm_90", **features)
 
     def compile_instead(step):
+        if step.variant.kernel.__name__ in known:
+            return lambda *arguments: None
         # One operator's name is as good as another's, and each would be compiled anew.
         named = zip(step.arguments, step.variant.kinds, strict=True)
         variant = step.variant._replace(kinds=tuple(["any" if name == "OPERATOR" else kind for name, kind in named]))
@@ -207,7 +209,7 @@ def main(name, dtypes, operators, wide):
         if wide and not any(kernel.name == compiled[-1].name for kernel in compiled[:-1]):
             narrow, variant = variant, variant._replace(wide=True)
             compiled.append(compiler.compile_variant(variant))
-            has_integers = int in tracing.leaves_of(variant.kinds)
+            has_integers = int in leaves_of(variant.kinds)
             assert not (is_nvidia and has_integers and driver.takes_our_parameters(compiled[-1], narrow))
         assert not is_nvidia or driver.takes_our_parameters(compiled[-1], variant)
         assert compiled[-1].metadata.shared <= SHARED_BYTES[name]
@@ -235,8 +237,10 @@ def main(name, dtypes, operators, wide):
             linear_with_a_bias(dtype)
         elif not operators:
             call_operators(dtype)
-        if dtype == torch.bfloat16:
-            call_samples(operators or LATER_NAMES, dtype)
+    known |= {kernel.name for kernel in compiled}  # so that the samples add only the kernels that those calls miss
+    if name != "sm_75":
+        dense = [name for name, row in ops.PUBLIC.items() if row.keys != ops.SPARSE]
+        call_samples(operators or dense, SAMPLE_SHAPES)
     assembly = "".join(kernel.asm.get("ptx", "") for kernel in compiled)
     instructions = sorted(
         {word for word in assembly.split() if word.startswith(("ld.", "atom.", "red.", "cp.", "wgmma."))}

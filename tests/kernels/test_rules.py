@@ -94,10 +94,10 @@ def test_strategies(name):
     assert [strategies.choose_strategy(side, reduce, deterministic=False) for side in sides] == ["atomic", strategy]
 
 
-TWIN = H100.cache_bytes // 4 // strategies.SMALL_TWIN
+ACCUMULATOR = H100.cache_bytes // 4 // strategies.SMALL_ACCUMULATOR
 WITHOUT_STALLS = {  # a 16-bit sum, with its strategy on an H100 and on an A100
     "a small call": (slices(BIG, 1000, 64), "merged", "merged"),
-    "too many picks for one launch": (slices(TWIN, 10**5), "widened", "widened"),
+    "too many picks for one launch": (slices(ACCUMULATOR, 10**5), "widened", "widened"),
     "rows": (slices(10**5, 10**5, 64), "grouped", "widened"),
     "rows into a table beyond the cache": (slices(BIG // 2, 10**5, 64), "grouped", "sorted"),
     "few rows into a huge table": (slices(100 * BIG, 10**5, 64), "sorted", "sorted"),
@@ -134,7 +134,7 @@ def test_a_mean_of_few_long_groups_is_sorted():
 
 def test_very_long_rows_are_read_a_strip_of_each_at_a_time():
     sides = [read.tile_read(slices(128, 128, columns)) for columns in (1 << 16, 1 << 20)]
-    assert [len(side.tiles) > 2 for side in sides] == [False, True]
+    assert [len(side.tiles.limits) > 1 for side in sides] == [False, True]
 
 
 def test_sparse_winners_need_keys_without_gaps():
@@ -221,7 +221,7 @@ def test_copies_let_strips_stay_wide():
 
 def test_ragged_strips_are_read_only_where_they_help():
     def is_in_strips(bound, columns):
-        return read.tile_read(by_element(bound, 9999, columns)).tiles[0][0][0] == read.STRIP
+        return read.tile_read(by_element(bound, 9999, columns)).tiles.radices.leading[0].size == read.STRIP
 
     in_l1, in_l2 = read.L1_BYTES // (8 * read.STRIP), H100.cache_bytes // tiling.CACHE_SHARE // (4 * 99)
     assert [is_in_strips(bound, 99) for bound in (in_l1, in_l1 + 1, in_l2, in_l2 + 1)] == [True, False, False, True]
@@ -230,7 +230,7 @@ def test_ragged_strips_are_read_only_where_they_help():
 
 def test_lines_beyond_the_l1_cache_share_long_indices():
     def is_by_lines(bound, picks):
-        return len(read.tile_read(slices(bound, picks, lines=16)).tiles) > 2
+        return len(read.tile_read(slices(bound, picks, lines=16)).tiles.limits) > 1
 
     bound, picks = read.L1_BYTES // 4, H100.cache_bytes // tiling.CACHE_SHARE // 32
     sides = (bound, picks + 1), (bound + 1, picks), (bound + 1, picks + 1)
@@ -255,7 +255,7 @@ def test_writes_take_no_strip_far_beyond_the_cache():
 def test_short_runs_are_merged_only_in_the_narrowest_rows():
     def nearness(repeats, columns, make=slices):
         access = make(10**5, 10**5 * repeats, columns)
-        return write.nearness(access, "add", tiling.tile(access))
+        return write.merge_distance(access, "add", tiling.tile(access))
 
     long, narrowest = write.LONG_RUN, write.NARROWEST
     sides = (long - 1, narrowest + 1), (long, narrowest + 1), (long - 1, narrowest)
@@ -274,8 +274,9 @@ def patch_of_write(bound, picks, lines, index_strides):
     """The picks and lines that threads take together, where the values are fast along the lines."""
     by_line, by_pick = index_strides
     axes = Axis(lines, bound, 1, (by_line,)), Axis(picks, 0, lines, (by_pick,))
-    radices = tiling.tile(slices(bound, picks, lines=lines)._replace(axes=axes), steps=1).tiles[0]
-    return radices[0][0], radices[1][0]
+    radices = tiling.tile(slices(bound, picks, lines=lines)._replace(axes=axes), steps=1).tiles.radices
+    first, second, *_ = [radix.size for radix in radices.leading] + [radices.last]
+    return first, second
 
 
 def test_a_warp_follows_an_index_that_is_fast_along_the_picks():

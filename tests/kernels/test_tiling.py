@@ -20,7 +20,7 @@ NUMBERS = st.integers(0, 2**31 - 1) | st.sampled_from([2**31 - 1, 2**30, 2**30 +
 
 @given(NUMBERS.filter(bool), NUMBERS)
 def test_multiplying_divides(size, number):
-    (_, multiplier, shift), _ = tiling.radices([size, 1])
+    ((_, multiplier, shift),) = tiling.radices([size, 1]).leading
     assert -(2**31) <= multiplier < 2**31
     for dividend in (number, number // size * size, max(number // size * size - 1, 0)):
         assert (2 * dividend * (multiplier % 2**32) >> 32) >> shift == dividend // size
@@ -42,7 +42,7 @@ def test_a_fill_follows_the_table():
 def test_a_transposed_table_is_read_in_patches_only_by_whole_rows(index_strides, first_digit):
     axes = Axis(10**6, 0, 20, index_strides[:1]), Axis(20, 99, 1, index_strides[1:])
     transposed = access(99, 1, 10**6)._replace(axes=axes)
-    assert tiling.tile(transposed, reads=True).tiles[0][0][0] == first_digit
+    assert tiling.tile(transposed, reads=True).tiles.radices.leading[0].size == first_digit
 
 
 LAYOUTS = {  # a table, the dim, and an index that expands to the values' shape

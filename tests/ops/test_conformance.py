@@ -10,13 +10,14 @@ from torch.utils._pytree import tree_map_only
 
 import flag_gems
 import operator_table
-from flag_gems.ops._common.compressed import SLOWER
+from flag_gems.ops.sparse.csr_products import SLOWER
 from flag_gems.runtime.fallback import REJECTED
+from flag_gems.sample_calls import traits_of
 
 from ..accuracy_utils import ALL_DTYPES, DEVICE, ROOT, assert_same_strides
 from ..blocks import exact
+from ..calls import DENSE_NAMES
 from ..conftest import ALL_SAMPLES
-from ..later_operators import LATER_NAMES
 from ..markers import for_every_operator
 
 pytest.importorskip("expecttest")
@@ -38,7 +39,8 @@ INDEXING = [
     "nn.functional.embedding",
     "nn.functional.embedding_bag",
 ]
-INDEXING += dict.fromkeys(name.removesuffix("_") for name in LATER_NAMES)
+# Any other operator has PyTorch's samples under its own name, if it has any.
+INDEXING = list(dict.fromkeys([*INDEXING, *[name.removesuffix("_") for name in DENSE_NAMES]]))
 PRODUCTS = {"mm": 0, "addmm": 1, "bmm": 0, "baddbmm": 1, "matmul": 0, "nn.functional.linear": 1}  # what is made sparse
 # Unless told otherwise, the interpreter takes every sample forward in one dtype, and an even share of the rest.
 SHARE = None if ALL_SAMPLES else 3
@@ -59,8 +61,9 @@ def operator_named(name):
 
 def samples(name, dtype, most=None, requires_grad=False):
     """The operator's arguments: the input, the rest, and the keywords."""
-    if dtype not in operator_named(name).supported_dtypes(DEVICE):
-        pytest.skip("native lacks this dtype")
+    is_ours = name not in DENSE_NAMES or dtype in traits_of(name).dtypes
+    if not is_ours or dtype not in operator_named(name).supported_dtypes(DEVICE):
+        pytest.skip("the operator lacks this dtype")
     found = list(operators()[name].sample_inputs(DEVICE, dtype, requires_grad=requires_grad))
     return found[:: -(-len(found) // (most or len(found)))]
 
@@ -199,7 +202,7 @@ def test_the_manual_lists_every_operator_and_every_reason_to_fall_back():
     raised = {
         re.sub(r"\\{.*?\\}", r"[\\w.]+", re.escape(text)) for text in re.findall(r'UnsupportedError\(f?"(.*)"', source)
     }
-    raised |= {re.escape(REJECTED), SLOWER, "a kernel cannot be built: .*"}
+    raised |= {re.escape(REJECTED), SLOWER, "a kernel cannot be built: .*", "a bug in flag_gems: .*"}
     reasons = [
         reason for cell in re.findall(r"\| (`[^|]*) \|$", fallbacks, re.M) for reason in re.findall("`(.*?)`", cell)
     ]

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 import weakref
 
 import pytest
@@ -11,10 +12,10 @@ from hypothesis import strategies as st
 
 import flag_gems
 from flag_gems.kernels.sort import choice, radix_sort
-from flag_gems.runtime import fallback, native, tracing
+from flag_gems.runtime import cpp_executor, tracing
 
 from ..accuracy_utils import ALL_FLOAT_DTYPES, DEVICE, data, determinism, gems_assert_equal, indices
-from ..conftest import NATIVE
+from ..conftest import CPP_EXECUTOR
 
 pytestmark = pytest.mark.embedding
 
@@ -160,11 +161,13 @@ OTHER_FORMS = {
 
 @pytest.mark.parametrize("reason", OTHER_FORMS)
 @pytest.mark.parametrize("name", CALLS)
-def test_other_forms_are_counted_as_native_and_strict_lets_them_pass(name, reason):
+def test_other_forms_are_counted_as_native_and_strict_forbids_them(name, reason):
     sparse = OTHER_FORMS[reason]()
     sparse = torch.sparse_coo_tensor(sparse._indices(), sparse._values(), sparse.shape, check_invariants=False)
     call, table = torch.add if name == "sparse_add" else CALLS[name], data((9, 4), sparse.dtype)
-    with flag_gems.use_gems(strict=True) as gems:
+    with flag_gems.use_gems(strict=True), pytest.raises(flag_gems.FallbackError, match=reason):
+        call(table, sparse)
+    with flag_gems.use_gems() as gems:
         found = call(table, sparse)
     assert_same(found, call(table, sparse))
     assert gems.report()[name] == {"gems": 0, "native": 1, "reasons": {reason: 1}}
@@ -172,7 +175,7 @@ def test_other_forms_are_counted_as_native_and_strict_lets_them_pass(name, reaso
 
 def test_a_sum_of_two_dtypes_goes_to_native():
     table, sparse = data((9, 4)), rows(dtype=torch.float64)
-    with flag_gems.use_gems(strict=True) as gems:
+    with flag_gems.use_gems() as gems:
         found = table + sparse
     assert_same(found, table + sparse)
     assert gems.report()["sparse_add"]["reasons"] == {"operands of different dtypes": 1}
@@ -186,7 +189,7 @@ def test_calls_that_index_nothing_are_not_counted():
     gems_assert_equal(doubled.to_dense() + masked.to_dense() + same, 2 * sparse.to_dense() + table)
 
 
-@pytest.mark.skipif(not NATIVE, reason="needs executor.cpp")
+@pytest.mark.skipif(not CPP_EXECUTOR, reason="needs executor.cpp")
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize("is_covered", [True, False])
 def test_a_new_length_runs_no_python(name, is_covered, replan):
@@ -198,7 +201,7 @@ def test_a_new_length_runs_no_python(name, is_covered, replan):
     table, (first, second), asked = data((9, 4)), map(sparse, (20, 27)), []
     with flag_gems.use_gems():
         CALLS[name](table, first)
-        replan.setattr(native.dispatcher, "split_keywords", lambda *given: asked.append(given))
+        replan.setattr(cpp_executor.dispatcher, "split_keywords", lambda *given: asked.append(given))
         CALLS[name](table, second)
     assert not asked
 
@@ -233,18 +236,14 @@ def test_filters(excluded, left):
     assert gems.report().keys() & CALLS.keys() == left
 
 
-def test_a_tolerated_fallback_keeps_nothing_alive():
-    def call(tensor):
-        with fallback.tolerated():
-            raise fallback.UnsupportedError("a reason")
-
-    tensor = torch.ones(1)
-    reference = weakref.ref(tensor)
+def test_a_fallback_keeps_nothing_alive():
+    elements = torch.eye(3, device=DEVICE).to_sparse()
+    reference = weakref.ref(table := data((3, 3)))
     gc.disable()
     try:
-        with contextlib.suppress(fallback.ToleratedError):
-            call(tensor)
-        del tensor
+        with flag_gems.use_gems(record=True, path=os.devnull):  # so that Python sees the call
+            table.add_(elements)
+        del table
         assert reference() is None
     finally:
         gc.enable()

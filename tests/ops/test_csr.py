@@ -8,8 +8,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import flag_gems
 from flag_gems.kernels.gather import bags
-from flag_gems.ops import csr
-from flag_gems.ops._common import compressed
+from flag_gems.ops import sparse_mm_reduce
+from flag_gems.ops.sparse import csr_products
 
 from ..accuracy_utils import DEVICE, data, determinism, gems_assert_close, gems_assert_equal
 
@@ -202,7 +202,7 @@ def test_skewed_rows_of_any_width_stay_ours(width, dtype, replan):
 
 
 def test_the_unpublished_operators_are_recorded_however_logging_is_set_up(tmp_path, monkeypatch):
-    monkeypatch.setattr(csr.logger, "disabled", True)  # as `dictConfig` leaves it
+    monkeypatch.setattr(sparse_mm_reduce.logger, "disabled", True)  # as `dictConfig` leaves it
     with flag_gems.use_gems(record=True, path=tmp_path / "log"):
         torch.sparse.sampled_addmm(matrix(3, 4), data((3, 2)), data((2, 4)))
     assert "GEMS SPARSE_SAMPLED_ADDMM" in (tmp_path / "log").read_text()
@@ -298,7 +298,7 @@ def test_a_product_with_a_vector_repeats_its_bits_in_deterministic_mode(product)
     torch.testing.assert_close(found[0], exactly(product, sparse, vector), atol=1e-3, rtol=1e-5)
     with flag_gems.use_gems() as gems:
         product(sparse, vector)
-    assert gems.report()["addmv"]["reasons"] == {compressed.SLOWER: 1}
+    assert gems.report()["addmv"]["reasons"] == {csr_products.SLOWER: 1}
 
 
 def batch_of(batch, rows, columns, layout):
@@ -318,7 +318,8 @@ def test_batches(layout, own, other):
     """pytorch 14489 and 105548."""
     sparse = batch_of(own, 5, 6, layout)
     for factors in (sparse, data((*other, 6, 3))), (data((*other, 5, 3)).mT, sparse), (sparse, data((6,))):
-        found = ours(torch.matmul, *factors)
+        with determinism(factors[1].dim() == 1):  # or else cuSPARSE takes a vector
+            found = ours(torch.matmul, *factors)
         gems_assert_equal(found, exactly(torch.matmul, *factors))
         assert found.is_contiguous()
 

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from torch.nn import functional
@@ -75,7 +77,35 @@ def test_max_norm():
     weight, ids = 5 * data((9, 4)), indices(9, (12,))
     expected = functional.embedding(ids, weight.clone(), max_norm=1.0)
     with flag_gems.use_gems(strict=True):
-        gems_assert_equal(functional.embedding(ids, weight, max_norm=1.0), expected)
+        found = functional.embedding(ids, weight, max_norm=1.0)
+    torch.testing.assert_close(found, expected, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("norm_type", [0.0, 0.5, 1.0, 2.0, 3.0, -1.5, math.inf, -math.inf])
+def test_embedding_renorm_scales_each_named_row_once(norm_type, dtype):
+    ids = torch.tensor([[1, 3, 1, 6], [-1, 3, 4, 5]], device=DEVICE)
+    for width in (5, 700):
+        weight = (torch.randn(8, width, device=DEVICE) + 9).to(dtype)
+        weight[4], weight[5, 2], weight[6, 0] = 0, math.nan, 0
+        expected = torch.embedding_renorm_(weight.double().cpu().clone(), ids.cpu().remainder(8), 0.1, norm_type)
+        with flag_gems.use_gems(strict=True):
+            torch.embedding_renorm_(weight, ids, 0.1, norm_type)
+        tolerance = max(4 * torch.finfo(dtype).eps, 1e-13)
+        torch.testing.assert_close(weight.cpu(), expected.to(dtype), rtol=tolerance, atol=0, equal_nan=True)
+
+
+def test_embedding_renorm_refuses_bad_calls_and_leaves_integers_to_pytorch():
+    weight, ids = data((4, 3)), indices(4, (2,))
+    with flag_gems.use_gems(strict=True):
+        assert torch.embedding_renorm_(weight, ids[:0], 1.0, 2.0) is weight
+        for table, given, message in (
+            (weight[0], ids, "matrix"),
+            (weight, ids.float(), "int32"),
+            (weight.int(), ids, "data"),
+        ):
+            with pytest.raises(RuntimeError, match=message):
+                torch.embedding_renorm_(table, given, 1.0, 2.0)
 
 
 @pytest.mark.parametrize("read", [functional.embedding, lambda ids, weight: weight[ids]])

@@ -173,7 +173,7 @@ def test_native_takes_a_gpu_index_for_cpu_data():
 MISMATCHED = {
     "mode must be": lambda g, i: aten._embedding_bag(g, i, i[:1] * 0, False, 3),
     "offset2bag needs": lambda g, i: aten._embedding_bag_dense_backward(g, i, i[:2], i, i, 4, False, 0, None),
-    "maximum_indices of": lambda g, i: aten._embedding_bag_dense_backward(g, i, i, i, i[:, None], 4, False, 2, None),
+    "maximum_indices must": lambda g, i: aten._embedding_bag_dense_backward(g, i, i, i, i[:, None], 4, False, 2, None),
     "must not be negative": lambda g, i: aten._embedding_bag_dense_backward(g, i, i, i, i, -1, False, 0, None),
     "as wide as": lambda g, i: aten._embedding_bag_per_sample_weights_backward(g[:, :2], g, i, i, i, 0),
 }

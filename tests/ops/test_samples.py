@@ -1,14 +1,14 @@
-"""Every sample of the later operators, against native: results, strides, the arguments afterwards, and gradients."""
+"""Every sample of each dense operator, against PyTorch: results, strides, the arguments afterwards, and gradients."""
 
 import pytest
 import torch
 
 import flag_gems
-from flag_gems.sample_calls import calls_of
+from flag_gems.sample_calls import agrees, calls_of, traits_of
 
-from ..accuracy_utils import ALL_DTYPES, assert_same_strides, gems_assert_close
+from ..accuracy_utils import ALL_DTYPES, assert_same_strides
+from ..calls import DENSE_NAMES
 from ..conftest import ALL_SAMPLES
-from ..later_operators import LATER_NAMES
 
 DTYPES = ALL_DTYPES if ALL_SAMPLES else [torch.float32, torch.bfloat16, torch.int64]
 
@@ -18,43 +18,47 @@ def with_axes_reversed_in_memory(tensor):
     return tensor.permute(order).clone(memory_format=torch.contiguous_format).permute(order)
 
 
-def assert_agree(found, expected):
+def assert_agree(name, found, expected):
     for ours, native in zip(found, expected, strict=True):
         assert_same_strides(ours, native)
-        gems_assert_close(ours, native, native.dtype, equal_nan=True)
+        assert agrees(name, ours, native), f"{ours} is not {native}, within the tolerance in the traits of its samples"
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("name", LATER_NAMES)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [(name, dtype) for name in DENSE_NAMES for dtype in traits_of(name).dtypes if dtype in DTYPES],
+    ids=str,
+)
 def test_results(name, dtype):
     for shape in ((1,), (5, 7), (3, 2, 4), (130, 67)):
         for sample in calls_of(name, shape, dtype):
             for relay in (torch.clone, with_axes_reversed_in_memory):
                 ours, native = sample.map(relay), sample.map(relay)
-                try:
-                    expected = native.run()
-                except NotImplementedError:
-                    pytest.skip("native lacks this dtype")
+                expected = native.run()
                 with flag_gems.use_gems(strict=True) as gems:
                     found = ours.run()
                 assert name in gems.report()
-                assert_agree([found, *ours.tensors], [expected, *native.tensors])
+                assert_agree(name, [found, *ours.tensors], [expected, *native.tensors])
 
 
-@pytest.mark.parametrize("name", LATER_NAMES)
+@pytest.mark.parametrize("name", [name for name in DENSE_NAMES if traits_of(name).is_differentiable])
 def test_gradients(name):
     def gradients(sample):
         leaves = sample.map(lambda tensor: tensor.detach().requires_grad_(tensor.is_floating_point()))
         result = leaves.map(torch.clone).run()
-        if not result.requires_grad:
-            pytest.skip("it has no derivative")
         weights = torch.arange(result.numel(), device=result.device).view(result.shape).to(result.dtype)
         wanted = [tensor for tensor in leaves.tensors if tensor.requires_grad]
         return torch.autograd.grad(result, wanted, weights, materialize_grads=True)
 
+    compared = 0
     for sample in calls_of(name, (5, 7)):
-        expected = gradients(sample)
+        try:
+            expected = gradients(sample)
+        except RuntimeError:  # PyTorch cannot differentiate this form
+            continue
         with flag_gems.use_gems(strict=True):
             found = gradients(sample)
-        assert_agree(found, expected)
+        assert_agree(name, found, expected)
+        compared += 1
+    assert compared, "if it has no derivative, give its samples `@traits(is_differentiable=False)`"

@@ -30,6 +30,11 @@ PRODUCTS = {
 }
 
 
+def ours(layout, product):
+    """A context that refuses fallbacks, except for a CSR matrix times a vector, which is left to cuSPARSE."""
+    return flag_gems.use_gems(strict=product != "mv" or layout.startswith("b"))
+
+
 def sparse_of(layout, offsets, indices, values, shape):
     parts = [torch.as_tensor(part, device=DEVICE) for part in (offsets, indices)]
     return torch.sparse_compressed_tensor(*parts, values, shape, layout=LAYOUTS[layout], check_invariants=False)
@@ -60,7 +65,7 @@ def test_unsorted_or_repeated_columns(layout, columns, expected, product):
     values = torch.ones(2, *[side] * (2 * side - 2), device=DEVICE, requires_grad=True)
     x = torch.tensor([1.0, 10], device=DEVICE).repeat_interleave(side)[:, None]
     weight = sparse_of(layout, [0, 2], columns, values, (side, 2 * side))
-    with flag_gems.use_gems(strict=True):
+    with ours(layout, product):
         loss = PRODUCTS[product](weight, x).sum()
     assert torch.autograd.grad(loss, values)[0].view(2, -1).t().tolist() == [expected] * side**2
 
@@ -89,7 +94,7 @@ def test_the_dense_gradient_is_never_built(layout, product, asks):
     values, x = torch.ones(2, *block, device=DEVICE, requires_grad=True), torch.ones(size, 1, device=DEVICE)
     weight = sparse_of(layout, offsets, [5, 0], values if asks == "backward" else values * 1, (size, size))
     weight.register_hook(lambda grad: 2 * grad)
-    with flag_gems.use_gems(strict=True), torch.autocast(DEVICE, torch.bfloat16):
+    with ours(layout, product), torch.autocast(DEVICE, torch.bfloat16):
         loss = PRODUCTS[product](weight, x).sum() + PRODUCTS[product](weight, x).sum()
     with torch.profiler.profile(
         activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True, acc_events=True
@@ -99,14 +104,13 @@ def test_the_dense_gradient_is_never_built(layout, product, asks):
     assert 0 < max(max(event.cpu_memory_usage, event.device_memory_usage) for event in profile.events()) < size**2
 
 
-def test_nothing_depends_on_the_executor_and_dense_products_run_no_python(tmp_path):
+def test_nothing_depends_on_the_executor_and_dense_products_run_no_python():
     script = """
-        import pathlib, sys, torch, flag_gems
-        from flag_gems.runtime import build, native
-        build._target = lambda: pathlib.Path(sys.argv[1]) / "executor.so"
+        import sys, torch, flag_gems
+        from flag_gems.runtime import cpp_executor
         from tests.ops import test_sparse_gradients as tests
 
-        assert native.load(60) is None
+        assert cpp_executor.load(60) is None
         for layout in "csr", "bsr":
             for product in tests.PRODUCTS:
                 tests.test_the_dense_gradient_is_never_built(layout, product, "grad of computed values")
@@ -117,7 +121,7 @@ def test_nothing_depends_on_the_executor_and_dense_products_run_no_python(tmp_pa
             sys.setprofile(None)
         assert not calls
     """
-    run_python(str(tmp_path), script=script, CXX="false", TRITON_INTERPRET="1" if DEVICE == "cpu" else None)
+    run_python(script=script, FLAG_GEMS_EXECUTOR="python", TRITON_INTERPRET="1" if DEVICE == "cpu" else None)
 
 
 HOOKS = {
@@ -205,7 +209,7 @@ def test_a_kept_loss_keeps_nothing(layout, product):
         return tensor
 
     weight = weight.double()
-    with flag_gems.use_gems(strict=True), torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+    with ours(layout, product), torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         loss = PRODUCTS[product](weight, x.double()).sum()
     del weight
     loss.backward()
@@ -219,7 +223,7 @@ def test_frozen_values_that_are_edited_before_the_backward(layout, product):
     x = data((4, 1)).requires_grad_()
     with torch.no_grad():
         weight, values, _ = trained(layout)
-    with flag_gems.use_gems(strict=True):
+    with ours(layout, product):
         loss = PRODUCTS[product](weight, x).sum()
     values.detach().add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):

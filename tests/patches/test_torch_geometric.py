@@ -10,6 +10,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import flag_gems
+from flag_gems.fused import _thresholds
 from flag_gems.patches import _torch_geometric as adapter
 from flag_gems.runtime.device import Hardware
 
@@ -18,12 +19,12 @@ from ..accuracy_utils import DEVICE, indices, run_python
 pyg = pytest.importorskip("torch_geometric.nn")
 pytestmark = pytest.mark.filterwarnings("ignore:The usage of `scatter")
 
-NODES, WIDTH, FUSING_PAYS = 7, 4, adapter.fusing_pays
+NODES, WIDTH, FUSING_PAYS = 7, 4, adapter.eager_fusing_pays
 
 
 @pytest.fixture(autouse=True)
 def _any_size_is_fused(monkeypatch):
-    monkeypatch.setattr(adapter, "fusing_pays", lambda *_: True)
+    monkeypatch.setattr(adapter, "eager_fusing_pays", lambda *_: True)
 
 
 def graph():
@@ -230,9 +231,9 @@ def test_another_release_is_left_alone(monkeypatch):
 
 
 def test_both_sides_of_the_choice_to_fuse(monkeypatch):
-    monkeypatch.setattr(adapter, "INTERPRETED", False)
-    monkeypatch.setattr(adapter, "hardware", lambda _: Hardware(2, 0, 0))
-    least = 2 * adapter.TERMS_AN_SM // adapter.HIDDEN_WIDTH
+    monkeypatch.setattr(_thresholds, "INTERPRETED", False)
+    monkeypatch.setattr(_thresholds, "hardware", lambda _: Hardware(2, 0, 0))
+    least = 2 * _thresholds.TERMS_AN_SM // _thresholds.HIDDEN_WIDTH
     for sides in ((16, least - 1), (16, least)), ((15, least), (16, least)), ((255, least // 2), (256, least // 2)):
         assert [FUSING_PAYS(torch.empty(1, width), edges) for width, edges in sides] == [False, True]
 
@@ -244,7 +245,7 @@ def test_the_library_may_be_imported_inside_the_context():
         assert importlib.util.find_spec("torch_geometric")
         assert not {"torch_geometric", "torch._dynamo"} & set(sys.modules)
         from torch_geometric.nn import SimpleConv
-        flag_gems.patches._torch_geometric.fusing_pays = lambda *_: True
+        flag_gems.patches._torch_geometric.eager_fusing_pays = lambda *_: True
         with torch.device(flag_gems.device):
             x, edges = torch.ones(3, 2), torch.zeros(2, 5).long()
         print(SimpleConv()(x, edges)[0, 0].item(), flag_gems.report()["torch_geometric"]["gems"])

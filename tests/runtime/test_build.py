@@ -1,18 +1,18 @@
 """No call waits for executor.cpp to be built, and none needs it."""
 
 import hashlib
-import logging
 
 import pytest
 
-from flag_gems.runtime import build
+from flag_gems.runtime import build, cpp_executor
 
 from ..accuracy_utils import UNMEASURED, run_python
 
 PROGRAM = """
     import pathlib, sys, time, torch, flag_gems
-    from flag_gems.dispatch import contexts
-    from flag_gems.runtime import build, native
+    from flag_gems.dispatch import state
+    from flag_gems.runtime import cpp_executor
+    from flag_gems.runtime import build
 
     build._target = lambda: pathlib.Path(sys.argv[1]) / "executor.so"
     x = torch.arange(4.0, device=flag_gems.device).requires_grad_()
@@ -36,16 +36,16 @@ def test_python_runs_every_call_with_one_warning_if_the_build_fails(tmp_path):
     for _ in range(2):
         with flag_gems.use_gems() as gems:
             step()
-            assert native.load(60) is None
+            assert cpp_executor.load(60) is None
             values = sparse.values().clone().requires_grad_()
             trained = torch.sparse_bsr_tensor(sparse.crow_indices(), sparse.col_indices(), values, sparse.shape)
             torch.mm(trained, x.detach()[:, None]).sum().backward()
             assert values.grad.tolist() == [[[0, 1]] * 2, [[2, 3]] * 2]
         by_name()
-    assert gems.report()["gather_backward"]["gems"] == 1 and not contexts.is_registered()
+    assert gems.report()["gather_backward"]["gems"] == 1 and not state.overrides.registered
     """
     done = run_python(str(tmp_path), script=PROGRAM + script, CXX="sh -c 'echo a fatal error; exit 1'")
-    assert done.stderr.count("could not build its native executor") == done.stderr.count("a fatal error") == 1
+    assert done.stderr.count("could not build its C++ executor") == done.stderr.count("a fatal error") == 1
     assert not list(tmp_path.iterdir())
 
 
@@ -54,7 +54,7 @@ def test_a_cause_that_stops_the_kernels_too_gets_their_warning_alone(tmp_path):
     from flag_gems.runtime import executor
 
     executor.launchers_of = lambda plan: [open(f"{sys.argv[1]}/cc") for _ in plan.launches]
-    assert native.load(60) is None
+    assert cpp_executor.load(60) is None
     with flag_gems.use_gems():
         step(), step()
     """
@@ -64,17 +64,16 @@ def test_a_cause_that_stops_the_kernels_too_gets_their_warning_alone(tmp_path):
 
 def test_calls_run_during_a_slow_build_and_move_to_its_result(tmp_path):
     script = """
-    before = torch._C._dispatch_dump_table("aten::matmul")
     by_name()
     with flag_gems.use_gems() as gems:
         step()
-        assert not contexts._overrides.entries.executor
+        assert not state.overrides.entries.executor
         (pathlib.Path(sys.argv[1]) / "go").touch()
-        assert native.load(60)
+        assert cpp_executor.load(60)
         step(), step()
-        assert contexts._overrides.entries.executor.forget_plans()
+        assert cpp_executor.forget_plans()
     assert gems.report()["gather_backward"]["gems"] == gems.report()["take"]["native"] == 3
-    assert torch._C._dispatch_dump_table("aten::matmul") == before
+    assert not state.overrides.entries._in_python
     """
     slow_compiler = f"sh -c 'for _ in $(seq 3000); do [ -e ../go ] || sleep 0.1; done; cp {build._target()} built'"
     assert "could not build" not in run_python(str(tmp_path), script=PROGRAM + script, CXX=slow_compiler).stderr
@@ -90,7 +89,7 @@ DAMAGES = {
 def test_a_damaged_executor_is_built_again(damage, tmp_path):
     (tmp_path / "executor.so").write_bytes(DAMAGES[damage](build._target().read_bytes()))
     script = """
-    assert native.load(60)
+    assert cpp_executor.load(60)
     with flag_gems.use_gems():
         step()
     """
@@ -99,7 +98,7 @@ def test_a_damaged_executor_is_built_again(damage, tmp_path):
 
 
 @pytest.mark.parametrize("fault", ["no compiler", "a foreign library", "an unwritable cache"])
-def test_a_warning_names_what_is_in_the_way(fault, tmp_path, monkeypatch, caplog):
+def test_a_warning_names_what_is_in_the_way(fault, tmp_path, monkeypatch):
     target = tmp_path / "cache" / "executor.so"
     monkeypatch.setattr(build, "_target", lambda: target)
     if fault == "no compiler":
@@ -111,7 +110,24 @@ def test_a_warning_names_what_is_in_the_way(fault, tmp_path, monkeypatch, caplog
     else:
         target.parent.touch()
     attempt = build.Build()
-    attempt.poll(), attempt.warn(), attempt.poll(), attempt.warn()
+    with pytest.warns(match="no C.. compiler" if fault == "no compiler" else str(target.parent)) as caught:
+        attempt.poll(), attempt.warn(), attempt.poll(), attempt.warn()
     assert (attempt.library, attempt.is_running, target.exists()) == (None, False, False)
-    assert [record.levelno for record in caplog.records] == [logging.WARNING]
-    assert ("no C++ compiler" if fault == "no compiler" else str(target.parent)) in caplog.text
+    assert len(caught) == 1
+
+
+def test_the_environment_turns_the_cpp_executor_off(tmp_path):
+    script = """
+    with flag_gems.use_gems() as gems:
+        step()
+    assert gems.report()["gather"]["gems"] == 1 and cpp_executor.load(60) is None and not state.overrides.registered
+    """
+    done = run_python(str(tmp_path), script=PROGRAM + script, FLAG_GEMS_EXECUTOR="python", **UNMEASURED)
+    assert "flag_gems" not in done.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_any_other_executor_is_refused(monkeypatch):
+    monkeypatch.setenv("FLAG_GEMS_EXECUTOR", "pyton")
+    with pytest.raises(ValueError, match="'python' or unset"):
+        cpp_executor._is_wanted()

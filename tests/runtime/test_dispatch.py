@@ -12,10 +12,11 @@ import yaml
 
 import flag_gems
 from flag_gems import use_gems
-from flag_gems.dispatch import contexts
-from flag_gems.registry import NAMES, REGISTRY
+from flag_gems.dispatch import state
+from flag_gems.registry import NAMES
 
 from ..accuracy_utils import UNMEASURED, aten, data, indices, run_python
+from ..calls import OVERLOADS
 
 GATHER_LINE = "[DEBUG] flag_gems.ops.gather.gather: GEMS GATHER"
 
@@ -94,7 +95,7 @@ def test_enable_only_enable_and_disable(ours):
 
 def test_everything_is_listed_while_nothing_is_enabled():
     assert flag_gems.all_registered_ops() == list(NAMES)
-    assert flag_gems.all_registered_keys() == [row.overload for row in REGISTRY]
+    assert flag_gems.all_registered_keys() == [row.overload for row in OVERLOADS]
 
 
 def test_the_environment_turns_everything_off(ours, launches, monkeypatch):
@@ -178,9 +179,10 @@ def test_an_excluded_backward_is_composed_of_our_scatter_add():
     assert list(gems.report()) == ["scatter_add_"]
 
 
-def test_entering_and_leaving_while_other_threads_run_operators():
+@pytest.mark.parametrize("executor", ["", "python"])
+def test_entering_and_leaving_while_other_threads_run_operators(executor):
     script = """
-        import threading, time, torch, flag_gems
+        import os, threading, time, torch, flag_gems
         x = torch.arange(8.0, device=flag_gems.device)
         index, done, failures = x.long().flip(0), threading.Event(), []
 
@@ -208,10 +210,11 @@ def test_entering_and_leaving_while_other_threads_run_operators():
         assert not failures, failures
         assert gems.report()["gather"]["gems"]
         with gems:
-            assert torch._C._dispatch_dump("aten::gather") != before
-        assert torch._C._dispatch_dump("aten::gather") == before, "still registered with no other thread alive"
+            inside = torch._C._dispatch_dump("aten::gather")
+        assert torch._C._dispatch_dump("aten::gather") == before, "Python's entries are still registered"
+        assert (inside != before) == bool(os.environ["FLAG_GEMS_EXECUTOR"])
     """
-    assert "Warning" not in run_python(script=script).stderr
+    assert "Warning" not in run_python(script=script, FLAG_GEMS_EXECUTOR=executor).stderr
 
 
 def test_without_a_gpu_or_the_interpreter_it_warns_once_and_leaves_native_alone():
@@ -279,7 +282,7 @@ def test_the_applications_own_handlers_still_get_the_lines_they_ask_for(tmp_path
 
 
 def test_logging_that_is_set_up_for_good_covers_calls_by_name(tmp_path, request):
-    request.addfinalizer(lambda: contexts._standing_recordings.clear() or flag_gems.disable())
+    request.addfinalizer(lambda: state.standing_recordings.clear() or flag_gems.disable())
     for name, once in (("first", False), ("second", True)):
         flag_gems.setup_flaggems_logging(tmp_path / name, once=once)
         flag_gems.setup_flaggems_logging(tmp_path / "unused", record=False)

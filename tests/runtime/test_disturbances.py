@@ -9,24 +9,23 @@ from ..accuracy_utils import UNMEASURED, run_python
 
 PROGRAM = """
     import sys, torch, flag_gems
-    from flag_gems.dispatch import contexts
-    from flag_gems.runtime import native
+    from flag_gems.dispatch import state
+    from flag_gems.runtime import cpp_executor
 
-    if sys.argv[1] == "python":
-        native._build.is_running = False
-    else:
-        assert native.load(600)
+    in_python = sys.argv[1] == "python"
+    assert in_python != bool(cpp_executor.load(600))
     key = flag_gems.device.upper()
     x, index = torch.ones(1, device=flag_gems.device), torch.zeros(1, dtype=torch.int64, device=flag_gems.device)
 
     def both_forms():  # one that we run, and one that we pass on
         return [int(data.scatter_add(0, index, data).real) for data in (x, x.cfloat())]
 """
-either_entries = pytest.mark.parametrize("entries", ["native", "python"])
+either_entries = pytest.mark.parametrize("entries", ["C++", "python"])
 
 
-def run(script, *arguments, **environment):
-    return run_python(*arguments, script=textwrap.dedent(PROGRAM) + textwrap.dedent(script), **environment)
+def run(script, entries, *arguments, **environment):
+    environment["FLAG_GEMS_EXECUTOR"] = "python" if entries == "python" else None
+    return run_python(entries, *arguments, script=textwrap.dedent(PROGRAM) + textwrap.dedent(script), **environment)
 
 
 @either_entries
@@ -59,7 +58,9 @@ def test_an_interrupt_at_any_line_leaves_nothing_on(entries, tmp_path):
             finally:
                 sys.settrace(None)
 
-        names, before = ["scatter_add"], torch._C._dispatch_dump_table("aten::scatter_add")
+        names = ["scatter_add"]
+        with_statement()
+        before = torch._C._dispatch_dump_table("aten::scatter_add")
         for program in (with_statement, enable_and_disable):
             program()
             for step in itertools.count():
@@ -68,7 +69,7 @@ def test_an_interrupt_at_any_line_leaves_nothing_on(entries, tmp_path):
                 if program is enable_and_disable:
                     flag_gems.disable()
                 totals = counts.totals()
-                assert both_forms() == [2, 2] and counts.totals() == totals and not contexts.is_open(), step
+                assert both_forms() == [2, 2] and counts.totals() == totals and not state.openings, step
                 with flag_gems.use_gems(include=names) as gems:
                     del interrupt
                     assert both_forms() == [2, 2]
@@ -86,15 +87,15 @@ def test_a_context_that_is_entered_without_a_with_statement_stays_open():
         gems = flag_gems.use_gems()
         assert hasattr(gems, "__exit__")
         gems.__enter__()
-        assert contexts.is_open()
+        assert state.openings
         gems.__exit__(None, None, None)
         with contextlib.ExitStack() as stack:
             with gems:
                 stack.enter_context(gems)
-            assert contexts.is_open()
-        assert not contexts.is_open()
+            assert state.openings
+        assert not state.openings
     """
-    run(script, "native")
+    run(script, "C++")
 
 
 def test_a_compiled_function_may_open_a_context():
@@ -105,9 +106,9 @@ def test_a_compiled_function_may_open_a_context():
 
         for function in (inside, flag_gems.use_gems()(lambda x: x.gather(0, index) + 1)):
             compiled = torch.compile(function, backend="eager")
-            assert compiled(x) == compiled(x) == 2 and not contexts.is_open()
+            assert compiled(x) == compiled(x) == 2 and not state.openings
     """
-    run(script, "native", **UNMEASURED)
+    run(script, "C++", **UNMEASURED)
 
 
 @either_entries
@@ -136,14 +137,14 @@ def test_tracing_inside_a_context_leaves_no_route_to_its_entries(entries):
         wanted = torch.autograd.grad(loss(a, b, index), (a, b))
         with flag_gems.use_gems():
             check_compiled_gradients()
-            overrides = contexts._overrides
-            attached = overrides.entries._in_python or overrides._entries_of_all(overrides.registered)
+            attached = list(state.overrides.entries._in_python)
             for entry in attached:  # as a trace that met each of them would
                 key = torch._C._dispatch_key_parse(entry.key)
                 entry.overload._dispatch_cache.setdefault(key, key)
+        if in_python:
             overloads = {entry.overload for entry in attached}
-        assert not contexts.is_registered() and len(overloads) > len(NAMES)
-        assert not any(overload._dispatch_cache for overload in overloads)
+            assert not state.overrides.registered and len(overloads) > len(NAMES)
+            assert not any(overload._dispatch_cache for overload in overloads)
         check_compiled_gradients()
     """
     run(script, entries, **UNMEASURED)
@@ -172,7 +173,7 @@ def test_another_override_may_come_and_go(entries):
             assert both_forms() == [102, 102]
             above._destroy()
         assert gems.report()["scatter_add"]["gems"] == gems.report()["scatter_add"]["native"] == 4
-        assert torch._C._dispatch_dump("aten::scatter_add") == before
+        assert both_forms() == [2, 2] and (torch._C._dispatch_dump("aten::scatter_add") == before) == in_python
     """
     run(script, entries)
 

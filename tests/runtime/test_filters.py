@@ -94,3 +94,24 @@ def test_other_mistakes():
         flag_gems.use_gems(include=[flag_gems.gather])
     with pytest.raises(TypeError, match="not both"):
         flag_gems.use_gems(exclude=[], unused=[])
+
+
+LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(9)) + "include: *a9"
+
+
+@pytest.mark.parametrize(
+    ("text", "limit"),
+    [
+        (LAUGHS, "10,000 values"),
+        ("include: " + "[" * 5000 + "]" * 5000, "20 levels"),
+        ("a0: &a0 []\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(99)), "20 levels"),
+        ("include: &self [*self]", "20 levels"),
+        ("include:\n" + "- gather\n" * 100_000, "256 KB"),
+        ("include: [" + "a," * 100_000 + "]", "10,000 values"),
+    ],
+    ids=["aliases", "levels", "levels by aliases", "a cycle", "bytes", "names"],
+)
+def test_a_file_past_a_limit_is_refused_with_that_limit(text, limit, tmp_path):
+    (tmp_path / "list.yaml").write_text(text)
+    with pytest.raises(ValueError, match=f"list.yaml .* the limit of {limit}"):
+        flag_gems.use_gems(include=tmp_path / "list.yaml")

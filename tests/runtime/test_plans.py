@@ -9,10 +9,9 @@ from hypothesis import strategies as st
 
 import flag_gems
 from flag_gems import registry
-from flag_gems.runtime import device, executor, tracing
+from flag_gems.runtime import device, executor, lowering
 from flag_gems.runtime.compat import interpreter
-from flag_gems.runtime.plan import Register
-from flag_gems.runtime.sizes import Tape
+from flag_gems.runtime.plan import Register, is_group
 
 from ..accuracy_utils import DEVICE, aten, data, determinism, gems_assert_equal, indices
 from ..conftest import ON_GPU, forget_plans
@@ -21,14 +20,6 @@ HOPPER = device.Hardware(132, 50 << 20, 225 << 10, True, 227 << 10, is_hopper=Tr
 MOST_ELEMENTS = 2**23
 
 needs_interpreter = pytest.mark.skipif(ON_GPU, reason="plans for a GPU are made, and must not run")
-
-
-class PlainTape(Tape):
-    """Gives a planner ordinary integers."""
-
-    def __init__(self, inputs):
-        super().__init__(inputs)
-        self.inputs = list(inputs)
 
 
 def block_sparse(x, index):
@@ -86,7 +77,7 @@ class Probe:
             patch.setattr(executor, "execute", keep)
             for cache in executor._caches if fresh else ():
                 patch.setattr(cache, "plans", [])
-                patch.setattr(tracing, "Tape", PlainTape)
+                patch.setattr(lowering, "inputs_of", lambda _, inputs: inputs)  # ordinary integers
             getattr(registry, call[0])(*call[1:])
         return found
 
@@ -102,7 +93,7 @@ class Probe:
 
 def without_addresses(launches):
     def kept(kind, value):
-        if type(kind) is tuple:
+        if is_group(kind):
             return list(map(kept, kind, value))
         return None if isinstance(kind, torch.dtype) else getattr(value, "shape", value)
 

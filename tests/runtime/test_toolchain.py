@@ -9,13 +9,12 @@ import triton
 
 import flag_gems
 from flag_gems.kernels.common.pdl import launch_dependents
-from flag_gems.registry import PLANNED, SPARSE
 from flag_gems.runtime import executor, toolchain
 from flag_gems.runtime.compat import driver
 from flag_gems.runtime.fallback import UnsupportedError
 
 from ..accuracy_utils import UNMEASURED, data, gems_assert_equal, indices, run_python
-from ..calls import call_and_operands
+from ..calls import OVERLOADS, call_and_operands
 
 REASON = "a kernel cannot be built: OSError: no compiler here"
 
@@ -40,8 +39,8 @@ def attempts(either_executor, replan):
 def test_every_call_is_natives_with_one_warning(attempts):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for row in (row for row in PLANNED if row.dispatch_keys != SPARSE):
-            (call, operands), name = call_and_operands(row), row.function.__name__
+        for row in (row for row in OVERLOADS if row.is_planned and not row.is_sparse):
+            (call, operands), name = call_and_operands(row), row.name
             with flag_gems.use_gems() as gems:
                 found = call(*operands())
             gems_assert_equal(found, call(*operands()))
@@ -92,8 +91,8 @@ def test_real_faults(fault, tmp_path):
         for path in (*tmp_path.rglob("*.cubin"), *tmp_path.rglob("*.so")):
             path.write_text("cut short")
     done = run_python(fault, script=script, **environment)
-    assert done.stderr.count("flag_gems leaves some calls to native") == 1
-    assert "could not build its native executor" not in done.stderr
+    assert done.stderr.count("flag_gems leaves some calls to PyTorch") == 1
+    assert "could not build its C++ executor" not in done.stderr
     assert done.stdout.split()[-1] == "1"
 
 

@@ -7,15 +7,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import flag_gems
-from flag_gems.registry import REGISTRY, SPARSE
 
 from ..accuracy_utils import DEVICE, aten, data, gems_assert_equal, indices
-from ..calls import SPELLINGS, call_and_operands
+from ..calls import SPELLINGS, call_and_operands, for_overloads
 
-every_row = pytest.mark.parametrize("row", REGISTRY, ids=lambda row: row.overload)
-every_dense_row = pytest.mark.parametrize(
-    "row", [row for row in REGISTRY if row.dispatch_keys != SPARSE], ids=lambda row: row.overload
-)
+every_row, every_dense_row = for_overloads(), for_overloads(lambda row: not row.is_sparse)
 pytestmark = pytest.mark.usefixtures("either_executor")
 
 
@@ -67,10 +63,10 @@ def test_a_dispatch_mode_sees_a_warm_call(row):
     with flag_gems.use_gems(strict=True):
         warm(call, operands)
         ours, found = seen_in(call)
-    if row.dispatch_keys == SPARSE:  # native was given a dense factor
+    if row.is_sparse:  # native was given a dense factor
         native, ours = ([func for func in seen if "mm" in func.__name__] for seen in (native, ours))
     assert ours == native != []
-    gems_assert_equal(found, expected)
+    row.assert_agrees(found, expected)
 
 
 @every_dense_row
@@ -85,10 +81,10 @@ def test_a_subclass_sees_a_warm_call(row):
         warm(call, operands)
         ours, found = seen_in(call)
     assert ours == native != []
-    gems_assert_equal(found, expected)
+    row.assert_agrees(found, expected)
 
 
-@pytest.mark.parametrize("row", [row for row in REGISTRY if row.dispatch_keys == SPARSE], ids=lambda row: row.overload)
+@for_overloads(lambda row: row.is_sparse)
 def test_a_subclass_sees_a_warm_product(row):
     (call, operands), seen = call_and_operands(row), []
     expected = call(*operands())
@@ -109,7 +105,7 @@ def test_a_trace_of_a_warm_call_holds_for_other_inputs(row):
     with flag_gems.use_gems(strict=True):
         warm(call, operands)
         traced = make_fx(call)(*operands())
-    gems_assert_equal(traced(*operands(seed=1)), expected)
+    row.assert_agrees(traced(*operands(seed=1)), expected)
 
 
 @pytest.mark.parametrize("by_name", [False, True])

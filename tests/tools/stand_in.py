@@ -26,7 +26,7 @@ FILES = {
                 "gather_backward",
                 gather_backward,
             ),
-            ("put_", gather),
+            ("take", gather),
         )
     """,
     "src/flag_gems/ops/__init__.py": """\
@@ -47,7 +47,6 @@ FILES = {
 
 
         def checked(index):
-            # A name that the export has too.
             return index.long()
 
 
@@ -56,7 +55,7 @@ FILES = {
 
 
         def gather_backward(grad, self, dim, index, sparse_grad):
-            return _add_slowly(torch.zeros_like(self), operator.index(dim), index, grad)
+            return _add_slowly(torch.zeros_like(self), operator.index(dim), checked(index), grad)
 
 
         def gather(inp, dim, index):
@@ -82,12 +81,15 @@ FILES = {
 
         def gems_assert_close(res, ref, dtype):
             torch.testing.assert_close(res, ref.to(dtype))
+
+        def gems_assert_equal(res, ref, equal_nan=False):
+            torch.testing.assert_close(res, ref, rtol=0, atol=0, equal_nan=equal_nan)
     """,
     "benchmark/__init__.py": "",
     "benchmark/base.py": """
         import flag_gems, torch
 
-        class GenericBenchmark:
+        class GenericBenchmark2DOnly:
             def __init__(self, op_name, torch_op, input_fn, dtypes):
                 self.torch_op, self.input_fn = torch_op, input_fn
 

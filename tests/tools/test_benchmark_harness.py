@@ -21,7 +21,7 @@ from benchmark import (
     shape_files,
     timers,
 )
-from flag_gems.dispatch.contexts import is_open
+from flag_gems.dispatch.state import is_open
 from flag_gems.registry import NAMES
 from perf_report.records import read_record
 
@@ -36,7 +36,7 @@ def bench(tmp_path, monkeypatch):
     monkeypatch.setattr(timers, "peak_megabytes", lambda _: 30 if is_open() else 40)
     monkeypatch.setattr(timers, "copy_gbps", lambda: 1.0)
     monkeypatch.setattr(timers, "AVAILABLE", True)
-    monkeypatch.setattr(harness, "is_registered", is_open)  # pytest-xdist's thread keeps us registered
+    monkeypatch.setattr(harness, "slows_pytorch", is_open)  # pytest-xdist's thread keeps us registered
     shape_file = tmp_path / "shapes.yaml"
     shape_file.write_text("gather_backward:\n  shapes:\n    - [6, 5]\n  shape_desc: M, N\n")
     settings = harness.Settings("core", "kernel", 1, 1, [torch.float32], shape_files.read_shapes(shape_file))
@@ -120,10 +120,11 @@ def test_a_first_call_runs_in_a_process_of_its_own(tmp_path):
     assert [row["detail"] for row in perf_first_call.first_calls(["take", "mm"], tmp_path, (64, 64))] == ["take", "mm"]
 
 
-def test_switching_is_recorded(bench):
+def test_switching_is_recorded(bench, monkeypatch):
+    monkeypatch.setattr(perf_switching.subprocess, "check_output", lambda *_, **__: json.dumps(perf_switching.rows()))
     perf_switching.test_switching(bench)
     bench.record.save()
-    assert [row.native_ms for row in read_record(bench.record.path).tables[0].rows] == [1] * 4
+    assert [row.native_ms for row in read_record(bench.record.path).tables[0].rows] == [1] * 3
 
 
 def test_a_case_is_labelled_after_the_parameters_that_make_it():

@@ -11,7 +11,7 @@ pytestmark = needs_git
 
 FAKE_TIMERS = """
 import flag_gems
-from flag_gems.dispatch.contexts import is_open
+from flag_gems.dispatch.state import is_open
 from . import timers
 
 timers.AVAILABLE, timers.copy_gbps = True, lambda: 1.0

@@ -16,7 +16,7 @@ from .repositories import commit_as_main, copy_from_project, git, needs_git
 for library in ("ruff", "black", "isort", "diff_cover"):
     pytest.importorskip(library)
 
-SOURCE, SAMPLES = "src/flag_gems/ops/masked_fill.py", "src/flag_gems/samples.py"
+SOURCE, REGISTRY, SAMPLES = (f"src/flag_gems/{name}.py" for name in ("ops/masked_fill", "registry", "samples"))
 
 
 def run_tool(folder, *arguments, **options):
@@ -26,27 +26,40 @@ def run_tool(folder, *arguments, **options):
 @needs_git
 @pytest.mark.skipif("masked_fill" in NAMES, reason="the example must become another operator")
 @pytest.mark.skipif(ON_GPU, reason="the gate runs in the interpreter")
-def test_the_worked_example_passes_the_gate_and_is_exported(tmp_path):
-    copy_from_project(tmp_path, "src", "tests", "tools", "benchmark", "docs", "pyproject.toml", ".gitignore")
+def test_the_worked_example_passes_the_gate_is_exported_and_gets_a_planner(tmp_path):
+    copy_from_project(
+        tmp_path, "src", "tests", "tools", "benchmark", "docs", "upstream", "pyproject.toml", ".gitignore"
+    )
     commit_as_main(tmp_path)
     run_tool(tmp_path, "tools/new_op.py", "masked_fill")
     changed = [line[3:] for line in git(tmp_path, "status", "--porcelain").splitlines()]
-    assert sorted(changed) == [SOURCE, "src/flag_gems/registry.py", SAMPLES]
+    assert sorted(changed) == [SOURCE, REGISTRY, SAMPLES]
 
-    source, entry = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text(encoding="utf-8"))
-    (tmp_path / SOURCE).write_text(f"{source}\n\ndef untested() -> int:\n    return 1\n", encoding="utf-8")
+    text = (ROOT / "CONTRIBUTING.md").read_text(encoding="utf-8")
+    plain, entry, planned, explaining = re.findall(r"(?s)```python\n(.*?)```", text)
+    (tmp_path / SOURCE).write_text(f"{plain}\n\ndef untested() -> int:\n    return 1\n", encoding="utf-8")
     table = (tmp_path / SAMPLES).read_text(encoding="utf-8")
-    (tmp_path / SAMPLES).write_text(table.partition("def masked_fill_inputs")[0] + entry, encoding="utf-8")
+    (tmp_path / SAMPLES).write_text(table[: table.rindex("@traits")] + entry, encoding="utf-8")
     printed = run_tool(tmp_path, "tools/gate_op.py", "masked_fill", "-rp").stdout
     for test in ("a_sample_reaches_our_kernel", "results", "gradients", "the_samples_compile"):
         assert re.search(rf"PASSED \S+::test_{test}\[", printed)
-    assert f"): Missing lines {len(source.splitlines()) + 4}\n" in printed
+    assert f"): Missing lines {len(plain.splitlines()) + 4}\n" in printed
     assert "| `masked_fill` | `torch.masked_fill` |" in (tmp_path / "docs/operators.md").read_text(encoding="utf-8")
 
     run_tool(tmp_path, "tools/export_op.py", "masked_fill", "--out", "build/export")
     code = (tmp_path / "build/export" / SOURCE).read_text(encoding="utf-8")
     assert "from flag_gems.utils import libentry" in code
-    assert len(code.splitlines()) < 150
+    assert len(code.splitlines()) < 100
+
+    (tmp_path / SOURCE).write_text(planned, encoding="utf-8")
+    registry = (tmp_path / REGISTRY).read_text(encoding="utf-8")
+    row = re.search(r'Row\("masked_fill".*', registry)[0]
+    assert row in text
+    (tmp_path / REGISTRY).write_text(registry.replace(row, row.replace(", is_planned=False", "")), encoding="utf-8")
+    printed = run_tool(tmp_path, "tools/gate_op.py", "masked_fill", "-rp").stdout
+    assert re.search(r"PASSED \S+::test_every_row_runs_new_sizes_without_python\[", printed)
+    plan = run_tool(tmp_path, script=explaining, TRITON_INTERPRET="1").stdout
+    assert "\n".join(plan.splitlines()[:3]) in text
 
 
 @pytest.mark.parametrize("name", ["masked_fill_", "take_along_dim", "searchsorted", "cummax", "roll"])

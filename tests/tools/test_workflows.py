@@ -37,3 +37,9 @@ def test_only_a_maintainer_reaches_our_own_runner(name):
     is_hosted = all(job["runs-on"] == "ubuntu-latest" for job in workflow["jobs"].values())
     triggers = set(workflow[True])  # YAML reads `on` as true
     assert triggers <= ({"push", "pull_request"} if is_hosted else {"workflow_dispatch"})
+
+
+def test_a_gpu_run_waits_its_turn():
+    """A concurrency group keeps one waiting run, and cancels it for the next. The runner's own queue keeps all."""
+    workflow = WORKFLOWS["gpu.yml"]
+    assert not [part for part in (workflow, *workflow["jobs"].values()) if "concurrency" in part]

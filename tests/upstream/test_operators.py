@@ -135,7 +135,7 @@ def test_index_add_waits_once_for_each_state_of_an_index(launches):
         assert_like_native("index_add_", x, 0, index, src)
     assert launches.kernels == ["survey_kernel", "index_add_kernel", "index_add_kernel"]
     before, index[2] = x.clone(), 4
-    with pytest.raises(AssertionError, match="0 <= index < self.size"):
+    with pytest.raises(AssertionError, match="0 <= index < self"):
         offered("index_add_")(x, 0, index, src)
     gems_assert_equal(x, before)
 

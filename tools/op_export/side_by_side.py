@@ -1,12 +1,13 @@
-"""Writes after.json for FOLDER/exported.py and samples.py, and before.json for upstream's function.
+"""Writes FOLDER/record.json for FOLDER/exported.py and samples.py, with upstream's function as the rival.
 
-Usage: side_by_side.py NAME FOLDER, with upstream's `flag_gems` on the path.
+Usage: side_by_side.py FOLDER NAME FINGERPRINT DTYPE...
 """
 
 import contextlib
 import functools
 import importlib
 import json
+import statistics
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -15,14 +16,36 @@ from typing import Any
 import torch
 import triton
 
-SHAPES = [(64, 64), (1024, 1024), (4096, 4096), (200_000, 128), (64, 512, 512)]
-DTYPES = (torch.float16, torch.float32, torch.bfloat16)
+# Those of upstream's benchmarks for two dimensions, and two of its others.
+SHAPES = [(64, 64), (256, 256), (1024, 1024), (4096, 4096), (1024, 65536), (10000, 1), (10000, 256), (10000, 65536)]
+SHAPES += [(64, 512, 512), (2**28,)]  # type: ignore[list-item]
+HEAD_START_CYCLES, ROUNDS, LONG_CALL_MS = 1_000_000, 9, 2
 
 
-def milliseconds(function: Callable[..., Any], arguments: tuple[Any, ...]) -> float:
+def on_the_device(call: Callable[[], Any]) -> float:
+    """The device is kept busy until the host has made the call."""
+    cache, times = torch.empty(2**28, dtype=torch.int8, device="cuda"), list[float]()
+    call()
+    while len(times) < (3 if times and times[0] > LONG_CALL_MS else ROUNDS):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        cache.zero_()
+        torch.cuda._sleep(HEAD_START_CYCLES)
+        start.record()
+        call()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end))
+    return statistics.median(times)
+
+
+def timed(function: Callable[..., Any], arguments: tuple[Any, ...]) -> dict[str, float]:
     args, kwargs = (arguments[:-1], arguments[-1]) if isinstance(arguments[-1], dict) else (arguments, {})
-    call = functools.partial(function, *args, **kwargs)
-    return triton.testing.do_bench(call, warmup=5, rep=20, return_mode="median")
+    device = on_the_device(call := functools.partial(function, *args, **kwargs))
+    hides_the_host = device > LONG_CALL_MS
+    return {
+        "device": device,
+        "kernel": device if hides_the_host else triton.testing.do_bench(call, 1, 5, return_mode="median"),
+    }
 
 
 def described(argument: Any) -> str:
@@ -31,29 +54,35 @@ def described(argument: Any) -> str:
     return "x".join(map(str, argument.shape)) if isinstance(argument, torch.Tensor) else str(argument)
 
 
-def main(name: str, folder: Path) -> None:
-    sys.path.append(str(folder))
+def main(folder: str, name: str, fingerprint: str, *dtypes: str) -> None:
+    sys.path.append(folder)
     inputs_of = getattr(importlib.import_module("samples"), f"{name.strip('_')}_inputs")
-    exported, native = getattr(importlib.import_module("exported"), name), getattr(torch.ops.aten, name)
-    upstream = getattr(importlib.import_module("flag_gems.ops"), name, None)
-    parameters = exported.__code__.co_varnames
-    tables: dict[str, list[dict[str, Any]]] = {"after": [], "before": []}
+    exported, package = getattr(importlib.import_module("exported"), name), importlib.import_module("flag_gems")
+    rival = getattr(package.ops, name, None) if hasattr(package, "_FULL_CONFIG") else None  # which only upstream has
+    tables: dict[tuple[str, str], list[dict[str, Any]]] = {}
     torch.manual_seed(0)
-    for dtype in DTYPES:
-        rows: dict[str, list[dict[str, Any]]] = {"after": [], "before": []}
-        for arguments in (case for shape in SHAPES for case in inputs_of(shape, dtype, "cuda")):
-            detail = ", ".join(f"{key} {described(value)}" for key, value in zip(parameters, arguments, strict=False))
-            row = {"detail": detail, "native_ms": milliseconds(native, arguments)}
-            rows["after"].append(row | {"gems_ms": milliseconds(exported, arguments)})
-            with contextlib.suppress(AssertionError):  # which is how upstream refuses a call
-                rows["before"] += [row | {"gems_ms": milliseconds(upstream, arguments)}] if upstream else []
-        for side in filter(rows.get, rows):
-            tables[side].append({"operator": name, "dtype": str(dtype), "mode": "kernel", "rows": rows[side]})
-    versions = {"torch": str(torch.__version__), "triton": triton.__version__}
-    head = {"format_version": 1, "card": torch.cuda.get_device_name(), "versions": versions}
-    for side in filter(tables.get, tables):
-        (folder / f"{side}.json").write_text(json.dumps(head | {"tables": tables[side]}), encoding="utf-8")
+    for dtype, shape in ((dtype, shape) for dtype in dtypes for shape in SHAPES):
+        for arguments in inputs_of(shape, getattr(torch, dtype.removeprefix("torch.")), "cuda"):
+            named = zip(exported.__code__.co_varnames, arguments, strict=False)
+            detail = ", ".join(
+                str(value) if isinstance(value, dict) else f"{key} {described(value)}" for key, value in named
+            )
+            sides = {
+                "native_ms": timed(getattr(torch.ops.aten, name), arguments),
+                "gems_ms": timed(exported, arguments),
+            }
+            with contextlib.suppress(Exception):  # it refuses some calls, in several ways
+                sides |= {"rival_ms": timed(rival, arguments)} if rival else {}
+            for mode in sides["gems_ms"]:
+                figures = {side: round(times[mode], 6) for side, times in sides.items()}
+                tables.setdefault((dtype, mode), []).append({"detail": detail, **figures})
+    record = {"format_version": 1, "card": torch.cuda.get_device_name(), "exported": fingerprint}
+    record["versions"] = {"torch": str(torch.__version__), "triton": triton.__version__}
+    record["tables"] = [
+        {"operator": name, "dtype": dtype, "mode": mode, "rows": rows} for (dtype, mode), rows in tables.items()
+    ]
+    Path(folder, "record.json").write_text(json.dumps(record), encoding="utf-8")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]))
+    main(*sys.argv[1:])

@@ -26,8 +26,8 @@ def refill(page: str, record_name: str, comparison: Comparison) -> str:
             raise RecordError(f"{region[1]} has no <!-- end -->")
         return f"{region[1]}\n\n{tabulate(chosen) if listed == region[2] else summarise(chosen)}\n\n{region[3]}"
 
-    pattern = rf"(<!-- {re.escape(record_name)}: ([^\n]*?) -->).*?(<!--.*?-->|\Z)"
-    page, count = re.subn(pattern, filled, page, flags=re.DOTALL)
+    pattern = rf"^(<!-- {re.escape(record_name)}: ([^\n]*?) -->).*?(^<!--.*?-->|\Z)"  # no label starts a line
+    page, count = re.subn(pattern, filled, page, flags=re.DOTALL | re.MULTILINE)
     if not count:
         raise RecordError(f"the page has no marker of the form <!-- {record_name}: operator, dtype -->")
     return page

@@ -12,7 +12,7 @@ TIMERS = {"kernel": "device time", "device": "device time alone", "operator": "w
 
 def report(comparison: Comparison) -> str:
     after, before = comparison.after, comparison.before
-    runs = f"After: {_run(after)}. Before: {_run(before)}." if before else f"Measured on {_run(after)}."
+    runs = f"After: {run_of(after)}. Before: {run_of(before)}." if before else f"Measured on {run_of(after)}."
     legend = "Times are in microseconds, and speedups are over native. The bandwidth limit is that of a large copy."
     parts = ["### Performance", *[f"> **Warning:** {doubt}" for doubt in doubts(comparison)], f"{runs}\n{legend}"]
     if comparison.compared:
@@ -87,9 +87,11 @@ def summarise(sections: Sequence[Section]) -> str:
         speedups, times = [case.speedup for case in cases], [case.gems_ms for case in cases]
         figures = [_ratio(figure(speedups)) for figure in (geometric_mean, min, max)]
         span = f"{_microseconds(min(times))} to {_microseconds(max(times))}"
-        rows.append([as_text(title), str(len(cases)), span, *figures])
-    headings = ["Operator", "Cases", "Our times", "Speedup, geometric mean", "Worst", "Best"]
-    return _lines(headings, ["---", *["---:"] * 5], *rows)
+        leads = [case.rival_ms / case.gems_ms for case in cases if case.rival_ms]
+        rows.append([as_text(title), str(len(cases)), span, *figures, _ratio(geometric_mean(leads)) if leads else ""])
+    headings = ["Operator", "Cases", "Our times", "Speedup, geometric mean", "Worst", "Best", "Over the rival"]
+    shown = len(headings) - (not any(row[-1] for row in rows))
+    return _lines(*[cells[:shown] for cells in (headings, ["---", *["---:"] * 6], *rows)])
 
 
 def _lines(*rows: Sequence[str]) -> str:
@@ -103,7 +105,7 @@ def as_text(text: str) -> str:
     return f"{fence} {text} {fence}" if "`" in text or not text else f"`{text}`"
 
 
-def _run(record: Record) -> str:
+def run_of(record: Record) -> str:
     versions = f"torch {as_text(record.versions['torch'])}, Triton {as_text(record.versions['triton'])}"
     commit = record.commit and re.sub(r"^([0-9a-f]{10})[0-9a-f]+", r"\1", record.commit)
     return f"{as_text(record.card)}, {versions}" + (f", commit {as_text(commit)}" if commit else "")

@@ -53,6 +53,7 @@ class Record:
     commit: str | None
     versions: dict[str, str]
     tables: list[Table]
+    exported: str | None = None  # the SHA-256 of the file for upstream that it measures
 
 
 def read_record(path: Path) -> Record:
@@ -83,6 +84,7 @@ def _record(found: Any) -> Record:
         commit=None if found.get("commit") is None else _field(found, "commit", str, "it"),
         versions={name: _field(versions, name, str, "`versions`") for name in ("torch", "triton")},
         tables=tables,
+        exported=_field(found, "exported", str, "it") if "exported" in found else None,
     )
 
 

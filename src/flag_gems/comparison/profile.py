@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 
-from ..registry import EXTENSIONS, NAMES, REGISTRY, SHORTCUTS, SPARSE
+from ..dispatch import shortcuts
+from ..registry import ALL_NAMES, PUBLIC, SPARSE
 from .result import Cost
 
 # The profiler does not tell dense products from sparse ones, and the two sides differentiate by different operators.
 PRODUCTS = "matrix products"
-_PRODUCT_NAMES = {row.function.__name__ for row in REGISTRY if row.dispatch_keys == SPARSE}
-_FUNCTIONS = {f"aten::{name}": name for name in (*NAMES, *EXTENSIONS)}
-_PRODUCT_SHORTCUTS = {f"flag_gems::{row.planner.function.__name__}" for row in SHORTCUTS if row.key in SPARSE}
+_PRODUCT_NAMES = {name for name, row in PUBLIC.items() if row.keys == SPARSE}
+_FUNCTIONS = {f"aten::{name}": name for name in ALL_NAMES}
+_PRODUCT_SHORTCUTS = {overload.name() for overload in shortcuts.PRODUCTS}
 
 
 def events_of(run: Callable[[], object]) -> list[Any]:

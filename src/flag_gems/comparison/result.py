@@ -6,9 +6,9 @@ from typing import NamedTuple
 from tabulate import tabulate
 
 from ..dispatch.reports import Report
-from ..registry import EXTENSIONS, NAMES
+from ..registry import ALL_NAMES
 
-LOSS = 1.1  # an operator has lost if it takes this many times native's time
+LOSS = 1.1  # an operator has lost if it takes this many times PyTorch's time
 JITTER_US = 1  # and, for each call, more than this longer on the device
 
 
@@ -36,7 +36,7 @@ class Comparison:
     gems: Side | None = None
     speedup: float | None = None
     noise: float = 0  # the speedup lies within this of the figure, with about 95% confidence
-    operators: dict[str, tuple[Cost, Cost]] = field(default_factory=dict)  # native's, and ours
+    operators: dict[str, tuple[Cost, Cost]] = field(default_factory=dict)  # PyTorch's, and ours
     excluded: frozenset[str] = frozenset()
 
     @property
@@ -55,9 +55,9 @@ class Comparison:
 
     @property
     def exclude(self) -> list[str]:
-        """Leaves the losers native. It also has the operators of ours that native builds them from."""
+        """Leaves the losers to PyTorch. It also has the operators of ours that PyTorch builds them from."""
         names = self.excluded.union(*[cost.names for name in self.losers for cost in self.operators[name]])
-        return [name for name in (*NAMES, *EXTENSIONS) if name in names]
+        return [name for name in ALL_NAMES if name in names]
 
     def __repr__(self) -> str:
         if self.native is None or self.gems is None or self.speedup is None:

@@ -8,9 +8,10 @@ from collections.abc import Callable
 
 import torch
 
-from ..dispatch.contexts import use_gems, wait_for_executor
+from ..dispatch.contexts import use_gems
 from ..dispatch.filters import KNOWN, Filter, read_filter
 from ..dispatch.reports import Report
+from ..dispatch.state import wait_for_executor
 from ..registry import NAMES
 from ..runtime import device, torch_device_fn
 from .profile import costs_in, events_of
@@ -24,7 +25,7 @@ Step = Callable[[], object]
 
 
 def compare(step: Step, *, exclude: Filter = None) -> Comparison:
-    """Runs `step` many times, now on native kernels and now on ours, and returns a result that prints as a table.
+    """Runs `step` many times, now on PyTorch's kernels and now on ours, and returns a result that prints as a table.
 
     `step` takes no arguments, and includes the backward pass. `exclude` is as for `use_gems`.
     """

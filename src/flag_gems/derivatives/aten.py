@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..dispatch import contexts
+from ..dispatch import state
 from ..dispatch.overrides import Derivative
 from ..ops._common.checks import FLOATS
-from ..ops.csr import REDUCTIONS
+from ..ops.sparse_mm_reduce import REDUCTIONS
 from ..registry import AUTOGRAD, SPARSE
 from ..runtime.arguments import COMPRESSED_LAYOUTS, ELEMENT_LAYOUTS
 from ..runtime.compat import dispatcher
@@ -46,7 +46,7 @@ def _split(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor, bool]:
 def composite(operator: Operator, left: Tensor, right: Tensor, bias: Any = None, *, is_linear: bool = False) -> Any:
     """`matmul` and `linear`, which reach the sparse backend whole, with autograd still on."""
     weight, dense, is_first = _split(left, right)
-    if not _are_covered(weight, dense, bias) or (weight.layout in ELEMENT_LAYOUTS and not contexts.is_on("mm")):
+    if not _are_covered(weight, dense, bias) or (weight.layout in ELEMENT_LAYOUTS and not state.is_on("mm")):
         return NotImplemented
     compute = functools.partial(operator, left, right, *[bias] * is_linear)
     dense = dense.mT if is_linear and is_first and dense.dim() > 1 else dense
@@ -133,4 +133,6 @@ DERIVATIVES: list[tuple[str, str, tuple[str], Operator]] = [
 def install() -> None:
     for name, overload, (key,), function in DERIVATIVES:
         has_saved = function is product
-        contexts.add_derivative(Derivative(name, dispatcher.overload_named(overload), key, function, has_saved))
+        state.overrides.derivatives.append(
+            Derivative(name, dispatcher.overload_named(overload), key, function, has_saved)
+        )

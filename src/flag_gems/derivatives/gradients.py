@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..ops._common.sparse_tensors import values_in, with_values
+from ..ops.sparse.tensors import values_in, with_values
 from ..runtime.arguments import compressed_pattern
 from ..runtime.compat import autograd
 from ..runtime.compat.dispatcher import hide_from_compile

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..dispatch import contexts, counts
-from ..ops._common import factors
+from ..dispatch import counts, state
 from ..ops._common.combining import EXTREMES
-from ..ops._common.sparse_tensors import sampled_values, values_in, with_values
-from ..ops.csr import REDUCTIONS, gradients_of_winners, shares_of_mean
+from ..ops.sparse.products import spmm
+from ..ops.sparse.tensors import sampled_values, values_in, with_values
+from ..ops.sparse_mm_reduce import REDUCTIONS, gradients_of_winners, shares_of_mean
 from ..runtime.arguments import ELEMENT_LAYOUTS
 from ..runtime.compat.autograd import is_wanted
 from ..runtime.compat.dispatcher import hide_from_compile
@@ -195,10 +195,10 @@ def _in_order(weight: Tensor, dense: Tensor, form: Form) -> tuple[Tensor, Tensor
 def _multiply(weight: Tensor, dense: Tensor, form: Form) -> Tensor:
     left, right = _in_order(weight, dense, form)
     # `mm` counts the call.
-    if weight.layout in ELEMENT_LAYOUTS and (left.dim(), right.dim(), form.alpha) == (2, 2, 1) and contexts.is_on("mm"):
+    if weight.layout in ELEMENT_LAYOUTS and (left.dim(), right.dim(), form.alpha) == (2, 2, 1) and state.is_on("mm"):
         return left.mm(right)
     with contextlib.suppress(UnsupportedError):
-        return factors.spmm(left, right, form.alpha)
+        return spmm(left, right, form.alpha)
     return scaled(left @ right, form.alpha)
 
 

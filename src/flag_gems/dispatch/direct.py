@@ -1,23 +1,23 @@
 """The operators as users call them by name, as in `flag_gems.gather(...)`."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from .. import ops
-from ..registry import REGISTRY, SPARSE, Row
+from ..registry import SPARSE, Row
 from ..runtime import device
 from ..runtime.arguments import BLOCK_LAYOUTS
 from ..runtime.compat import dispatcher
 from ..runtime.compat.tensors import is_subclass_like, is_tracked
 from ..runtime.fallback import DecomposeError, UnsupportedError, is_rejection
-from . import contexts
+from . import state
 
-P = ParamSpec("P")
 R = TypeVar("R")
 
 
@@ -37,22 +37,20 @@ class _Route(NamedTuple):
         )
 
 
-def publish(function: Callable[P, R]) -> Callable[P, R]:
-    """Returns `function` made safe for any tensor, and puts it at `flag_gems.ops.<name>` as upstream has it.
+def publish(row: Row) -> Callable[..., Any]:
+    """Returns the row's function made safe for any tensor, and puts it at `flag_gems.ops.<name>` as upstream has it.
 
     An operator expects the dispatcher to have dealt with autograd, subclasses, tracers and fallback, so a call goes
     through it with the operator turned on. That is cheap once executor.cpp holds our entries. Until then, and
     where autocast would change their dtypes, plain calls outside a context go straight to the function.
     """
-    name = function.__name__
-    row = next(row for row in REGISTRY if row.function is function)
-    implementation = row.implementation
+    name, function, implementation = row.name, row.function, row.implementation
     routes: dict[tuple[Any, ...], _Route] = {}
     packet, keywords = getattr(torch.ops.aten, name), _keywords_of(name)
     defaults = {key: parameter.default for key, parameter in inspect.signature(function).parameters.items()}
 
     @functools.wraps(function)
-    def public(*args: P.args, **kwargs: P.kwargs) -> R:
+    def public(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # the compiler then treats it as it does PyTorch's own call
             given = dict(zip(defaults, args, strict=False)) | kwargs
             positional = [given.get(key, default) for key, default in defaults.items() if key not in keywords]
@@ -62,8 +60,8 @@ def publish(function: Callable[P, R]) -> Callable[P, R]:
         if route.overload:
             routes[form] = route
         would_be_cast = route.has_autocast and torch.is_autocast_enabled(device.device)
-        is_quick = route.overload and contexts.is_quick_to_switch()
-        if (would_be_cast or not is_quick) and contexts.is_closed_but_usable():
+        is_quick = route.overload and state.is_quick_to_switch()
+        if (would_be_cast or not is_quick) and state.is_closed_but_usable():
             tensors = list(_tensors((*args, *kwargs.values())))
             if _are_plain(tensors, row):
                 try:
@@ -71,14 +69,15 @@ def publish(function: Callable[P, R]) -> Callable[P, R]:
                         return _noting_writes(implementation(*args, **kwargs), tensors)
                     if route.overload is packet.default:
                         positional, _ = route.arguments(args, kwargs)
-                        result = contexts.derivative_of(route.overload).function(implementation, *positional)
+                        result = _derivative_of(route.overload)(implementation, *positional)
                         if result is not NotImplemented:
                             return result
                 except Exception as error:
                     if not (isinstance(error, UnsupportedError | DecomposeError) or is_rejection(error)):
                         raise
-        operator = route.overload or packet
-        return contexts.call_turned_on(name, operator, *route.arguments(args, kwargs))
+        positional, named = route.arguments(args, kwargs)
+        with state.holding(state.chosen_names() | {name}) if state.can_run_kernels() else contextlib.nullcontext():
+            return (route.overload or packet)(*positional, **named)
 
     dispatcher.hide_from_compile(public)
     setattr(ops, name, public)
@@ -93,6 +92,10 @@ def bsr_dense_mm(bsr: Tensor, dense: Tensor, out: Tensor | None = None) -> Tenso
 
 
 ops.bsr_dense_mm = bsr_dense_mm  # type: ignore[attr-defined]
+
+
+def _derivative_of(overload: Any) -> Callable[..., Any]:
+    return next(found.function for found in state.overrides.derivatives if found.overload == overload)
 
 
 def _keywords_of(name: str) -> tuple[str, ...]:
@@ -125,7 +128,7 @@ def _noting_writes(result: R, tensors: list[Tensor]) -> R:
 
 def _are_plain(tensors: list[Tensor], row: Row) -> bool:
     has_blocks = any(tensor.layout in BLOCK_LAYOUTS and tensor.device.type == device.device for tensor in tensors)
-    if dispatcher.is_watched() or (row.dispatch_keys == SPARSE and not has_blocks):
+    if dispatcher.is_watched() or (row.keys == SPARSE and not has_blocks):
         return False
     return all(_is_plain(tensor, row) for tensor in tensors)
 
@@ -133,7 +136,7 @@ def _are_plain(tensors: list[Tensor], row: Row) -> bool:
 def _is_plain(tensor: Tensor, row: Row) -> bool:
     if torch.overrides.has_torch_function((tensor,)) or (not row.skips_autograd and is_tracked(tensor)):
         return False
-    is_factor = row.dispatch_keys == SPARSE and tensor.layout in BLOCK_LAYOUTS
+    is_factor = row.keys == SPARSE and tensor.layout in BLOCK_LAYOUTS
     return not is_subclass_like(tensor.values() if is_factor else tensor)
 
 

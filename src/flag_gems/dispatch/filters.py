@@ -3,18 +3,17 @@
 import difflib
 import os
 import warnings
-from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterable
 from pathlib import Path
 
-import yaml
-
-from ..registry import EXTENSIONS, NAMES
+from ..registry import ALL_NAMES, REGISTRY
+from .yaml_files import read_yaml
 
 Filter = str | os.PathLike[str] | Iterable[str] | None
 
-KNOWN = frozenset((*NAMES, *EXTENSIONS))
+KNOWN = frozenset(ALL_NAMES)
 MOST_NAMES_IN_A_WARNING = 10
+MOST_NAMES_COMPARED = 1000  # with the known ones, which is slow
 
 
 def select(include: Filter, exclude: Filter) -> frozenset[str]:
@@ -22,7 +21,7 @@ def select(include: Filter, exclude: Filter) -> frozenset[str]:
     if included := read_filter(include, "include"):
         return KNOWN & included
     excluded = read_filter(exclude, "exclude")
-    return KNOWN - excluded - {name for name, operators in EXTENSIONS.items() if operators & excluded}
+    return KNOWN - excluded - {row.name for row in REGISTRY if excluded.intersection(row.follows)}
 
 
 def read_filter(given: Filter, kind: str) -> frozenset[str]:
@@ -45,15 +44,12 @@ def read_filter(given: Filter, kind: str) -> frozenset[str]:
 
 def _read_file(path: Path, kind: str) -> list[str]:
     try:
-        raw = path.read_bytes()
-        # Names are ASCII, so a byte of another encoding can only be in a comment or an unknown name.
-        text = raw.decode("utf-16" if raw.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig", errors="replace")
-        content, tree = yaml.safe_load(text.expandtabs()), yaml.compose(text.expandtabs(), yaml.SafeLoader)
+        content, tree = read_yaml(path)
     except OSError as error:
         hint = f" (to name one operator, pass [{str(path)!r}])" if str(path) in KNOWN else ""
         raise type(error)(f"Cannot read the operator list {path}: {error.strerror}{hint}") from None
-    except yaml.YAMLError as error:
-        raise ValueError(f"The operator list {path} is not valid YAML: {error}") from None
+    except ValueError as error:
+        raise ValueError(f"The operator list {path} {error}") from None
     keys = 1
     if tree and isinstance(content, dict) and content.keys() & {"include", "exclude"}:
         keys = sum(key.value == kind for key, _ in tree.value) or int(kind in content)  # it may be merged in
@@ -78,8 +74,8 @@ def _warn_of_unknown(names: list[str], kind: str) -> None:
     unknown = [name for name in dict.fromkeys(names) if name not in KNOWN]
     if not unknown:
         return
-    nearest = {name: difflib.get_close_matches(name.lower(), KNOWN, n=1) for name in unknown}
-    unknown.sort(key=lambda name: not nearest[name])
+    nearest = {name: difflib.get_close_matches(name.lower(), KNOWN, n=1) for name in unknown[:MOST_NAMES_COMPARED]}
+    unknown.sort(key=lambda name: not nearest.get(name))
     shown = [
         f"{name!r} (did you mean {nearest[name][0]!r}?)" if nearest[name] else repr(name)
         for name in unknown[:MOST_NAMES_IN_A_WARNING]

@@ -1,4 +1,4 @@
-"""Which operators are on, and the choice that each makes between our function and native."""
+"""Which operators are on, and the choice that each makes between our function and PyTorch."""
 
 import ctypes
 import dataclasses
@@ -7,33 +7,35 @@ import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..registry import BACKEND, OVERRIDDEN, REPAIRS, SHORTCUTS, Row
+from ..registry import REGISTRY, Row
 from ..runtime.arguments import COMPRESSED_LAYOUTS
 from ..runtime.compat import dispatcher
 from ..runtime.compat.tensors import is_tracked
+from ..runtime.cpp_executor import Planned
 from ..runtime.entries import IN_PYTHON, OFF, ON, Entries, Entry
 from ..runtime.fallback import (
     REJECTED,
     DecomposeError,
-    ToleratedError,
+    PlannerError,
     UnsupportedError,
     is_rejection,
     reason_of,
 )
-from ..runtime.native import Planned
 from . import counts
 from .composites import entries_around_autograd
 
-NAMES = tuple(dict.fromkeys(row.function.__name__ for row in OVERRIDDEN))
+NAMES = tuple(dict.fromkeys(row.name for row in REGISTRY if row.function))
 
 
 class FallbackError(RuntimeError):
-    """A call would have gone to the native kernel inside `use_gems(strict=True)`."""
+    """A call would have gone to PyTorch's kernel inside `use_gems(strict=True)`."""
 
 
 def count_fallback(name: str, reason: UnsupportedError, strict: bool) -> None:
-    if strict and not isinstance(reason, ToleratedError):
-        message = f"{name} would run on the native kernel, which strict=True forbids. Reason: {reason}"
+    if strict and isinstance(reason, PlannerError) and reason.__cause__:
+        raise reason.__cause__
+    if strict:
+        message = f"{name} would run on PyTorch's kernel, which strict=True forbids. Reason: {reason}"
         raise FallbackError(message) from None
     counts.count((name, str(reason)))
 
@@ -50,50 +52,47 @@ class Derivative(NamedTuple):
 
 
 class Overrides:
-    """Process-wide, since a backward pass runs on autograd's own threads. The caller holds `entries.lock` to switch."""
+    """Process-wide, since a backward pass runs on autograd's own threads. The caller holds the lock to switch."""
 
     def __init__(self, is_strict: Callable[[], bool], is_on: Callable[[str, bool], bool]) -> None:
-        self.entries = Entries(SHORTCUTS)
+        self.entries = Entries()
         self.registered: frozenset[str] = frozenset()
         self.derivatives: list[Derivative] = []
         self._is_strict, self._is_on = is_strict, is_on
         self._on: tuple[frozenset[str], int] | None = frozenset(), ON  # None if a switch was interrupted
         self._switches = {name: ctypes.c_int64() for name in NAMES}
         self._is_lenient = ctypes.c_int64(1)
-        self._primitives = ctypes.c_int64(ON)  # which are never off
+        self.own_operators = ctypes.c_int64(ON)  # their switch, which is never off
         self._entries_of = functools.cache(self._new_entries)
-        self._entries_of_all = functools.lru_cache(256)(self._joined)
 
     def switch(self, names: frozenset[str], strict: bool, in_python: bool) -> None:
         """Turns on these operators, and turns off the rest. With `strict`, `is_strict` is asked at each fallback."""
         names = names.intersection(self._switches)  # the others are adapters
         before, self._on = self._on, None
         setting = IN_PYTHON if in_python else ON
-        self._is_lenient.value, self._primitives.value = not strict, setting
+        self._is_lenient.value, self.own_operators.value = not strict, setting
         if before is None:
             self.registered = frozenset()
         if missing := names - self.registered:
-            self.entries.attach(self._entries_of_all(missing))
+            self.entries.attach([entry for name in NAMES if name in missing for entry in self._entries_of(name)])
             self.registered |= missing
         for name in names ^ before[0] if before and before[1] == setting else NAMES:
             self._switches[name].value = setting if name in names else OFF
         # Removing a kernel that another thread is inside trips an internal assert of PyTorch's.
-        if not names and (self.registered or before is None) and dispatcher.is_only_thread():
+        may_have_pythons = not self.entries.executor and (self.registered or before is None)
+        if not names and may_have_pythons and dispatcher.is_only_thread():
             self.entries.detach_all()
             self.registered = frozenset()
         self._on = names, setting
 
-    def add_primitive(self, overload: Any, kernel: Callable[..., Any], planned: Planned) -> None:
-        """An operator of our own, whose registered `kernel` then takes only the calls that need Python."""
-        entry = Entry(overload, *BACKEND, lambda _keyset, *arguments: kernel(*arguments), self._primitives, planned)
-        self.entries.attach_for_good(entry)
-
-    def _joined(self, names: frozenset[str]) -> tuple[Entry, ...]:
-        return tuple([entry for name in NAMES if name in names for entry in self._entries_of(name)])
-
     def _new_entries(self, name: str) -> list[Entry]:
-        own = [entry for row in OVERRIDDEN if row.function.__name__ == name for entry in self._entries_for(row)]
-        own += [self._repair(row, name) for row in REPAIRS.get(name, ())]
+        own = [
+            entry
+            for row in REGISTRY
+            if row.name == name
+            for overload in map(dispatcher.overload_named, row.overloads)
+            for entry in (self._repair if row.is_repair else self._override)(row, overload)
+        ]
         entries = {(entry.overload, entry.key): entry for entry in own}
         for derivative in (derivative for derivative in self.derivatives if derivative.name == name):
             place = derivative.overload, derivative.key
@@ -110,15 +109,14 @@ class Overrides:
 
         return dataclasses.replace(entry, kernel=kernel, has_derivative=True)
 
-    def _repair(self, row: Row, name: str) -> Entry:
+    def _repair(self, row: Row, overload: Any) -> list[Entry]:
         def repair(_keyset: Any, *args: Any, **kwargs: Any) -> Any:
             return row.function(*args, **kwargs)
 
-        overload, (key,) = dispatcher.overload_named(row.overload), row.dispatch_keys
-        return Entry(overload, key, repair, self._switches[name], None, row.layouts)
+        return [Entry(overload, key, repair, self._switches[row.name], None, row.layouts) for key in row.keys]
 
-    def _entries_for(self, row: Row) -> list[Entry]:
-        function, name, overload = row.implementation, row.function.__name__, dispatcher.overload_named(row.overload)
+    def _override(self, row: Row, overload: Any) -> list[Entry]:
+        function, name = row.implementation, row.name
 
         def override(_keyset: Any, *args: Any, **kwargs: Any) -> Any:
             try:
@@ -139,9 +137,9 @@ class Overrides:
         def counter_of(refusal: Exception | None) -> ctypes.c_int64 | None:
             if isinstance(refusal, DecomposeError):  # its parts are counted
                 return None
-            return counts.native_counter((name, reason_of(refusal) if refusal else None))
+            return counts.cpp_counter((name, reason_of(refusal) if refusal else None))
 
         logger = logging.getLogger(row.function.__module__)
         planned = Planned(function, logger, counter_of, self._is_lenient) if row.is_planned else None
-        own = [Entry(overload, key, override, self._switches[name], planned, row.layouts) for key in row.dispatch_keys]
+        own = [Entry(overload, key, override, self._switches[name], planned, row.layouts) for key in row.keys]
         return entries_around_autograd(overload) + own if row.skips_autograd else own

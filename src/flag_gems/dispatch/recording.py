@@ -7,11 +7,11 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..registry import OVERRIDDEN
+from ..registry import REGISTRY
 
 DEFAULT_PATH = "~/.flaggems/oplist.log"
 
-_MODULES = {*[row.function.__module__ for row in OVERRIDDEN], "flag_gems.fused", "flag_gems.modules"}
+_MODULES = {*[row.function.__module__ for row in REGISTRY if row.function], "flag_gems.fused", "flag_gems.modules"}
 _LOGGERS = set(map(logging.getLogger, _MODULES))
 _handlers: dict[Path, logging.FileHandler] = {}
 

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..dispatch.primitives import differentiable
+from ..dispatch.own_operators import differentiable, with_fallback
 from ..kernels.common.dtypes import computed_in, divided_in
 from ..ops._common.combining import EXTREMES
-from ..ops._common.shared_sorts import shared_sort, sharing_pays
+from ..ops.graph.shared_sorts import shared_sort, sharing_pays
 from ..runtime.compat.tensors import is_subclass_like, is_transforming
 from ..runtime.compat.traces import once_in_a_trace
+from ..runtime.device import switched_off
 from . import _primitives, _unfused
 
 
@@ -30,13 +31,17 @@ class Ties(NamedTuple):
 
 NO_TIES = Ties()
 
+_shared_sort = with_fallback(shared_sort, _unfused.sorted_edges)
+
 
 def sorted_edges(index: Tensor, size: int) -> Tensor:
     if is_subclass_like(index):
         return once_in_a_trace(_primitives.sorted_edges, index, size)
+    if switched_off():
+        return _unfused.sorted_edges(index, size)
     if not sharing_pays(index, index.numel()):
         return _primitives.sorted_edges(index, size)
-    return _primitives.sort(index, size, shared_sort)
+    return _shared_sort(index, size)
 
 
 def reduce_edges(
@@ -97,5 +102,14 @@ def _dots_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return to_left, to_right, *[None] * 7
 
 
-_reduced_edges = differentiable("GatherReduce", _primitives.reduced_edges, _save_reduction, _reduction_backward)
-_dotted_edges = differentiable("GatherReduce", _primitives.dotted_edges, _save_dots, _dots_backward)
+_reduced_edges = differentiable(
+    "GatherReduce",
+    _primitives.reduced_edges,
+    _unfused.reduced_edges,
+    _primitives.fake_reduction,
+    _save_reduction,
+    _reduction_backward,
+)
+_dotted_edges = differentiable(
+    "GatherReduce", _primitives.dotted_edges, _unfused.dotted_edges, _primitives.fake_dots, _save_dots, _dots_backward
+)

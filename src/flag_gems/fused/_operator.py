@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..dispatch.primitives import LIBRARY
+from ..dispatch.own_operators import define
 from ..ops._common.checks import check_index_dtype, check_same_device
 from ..ops._common.combining import EXTREMES
-from ..ops._common.edges import NAME
+from ..ops.graph.edges import NAME
 from ._differentiable import reduce_edges
 from ._primitives import by_heads
 
@@ -86,8 +86,7 @@ def _require(condition: Any, message: str, *shown: Tensor) -> None:
         torch._check(condition, lambda: "gather_reduce(): " + message.format(*[list(t.shape) for t in shown]))
 
 
-LIBRARY.define(
+define(
     'gather_reduce(Tensor x, Tensor src, Tensor dst, SymInt size, Tensor? weight=None, str reduce="sum") -> Tensor',
-    tags=[torch.Tag.pt2_compliant_tag],
+    decomposition,
 )
-LIBRARY.impl("gather_reduce", decomposition, "CompositeImplicitAutograd")

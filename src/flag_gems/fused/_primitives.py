@@ -3,16 +3,15 @@
 The sort is one of them, so that a compiled graph can share it among its layers.
 """
 
-import contextlib
 import logging
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..dispatch.primitives import Kernel, Primitive, can_plan, define, primitive
-from ..ops._common import edges
-from ..runtime.fallback import UnsupportedError
+from ..dispatch.own_operators import define
+from ..ops.graph import edges
 from . import _unfused
 
 logger = logging.getLogger("flag_gems.fused")
@@ -24,28 +23,36 @@ def by_heads(features: Tensor, axes: int) -> Tensor:
     return features.reshape(shape[0], math.prod(shape[1 : 1 + axes]), math.prod(shape[1 + axes :]))
 
 
-def sort(index: Tensor, size: int, planner: Kernel = edges.sorted_edges) -> Tensor:
-    """It is only a part of other calls, so it is neither counted nor logged."""
-    if can_plan():
-        with contextlib.suppress(UnsupportedError):
-            return planner(index, size)
-    return _unfused.sorted_edges(index, size)
+def fake_reduction(x: Tensor, _weight: Any, _src: Tensor, _dst: Tensor, _by_dst: Tensor, size: int, *_: Any) -> Tensor:
+    return x.new_empty(size, *x.shape[1:])
 
 
-def _primitive(name: str, parameters: str, fake: Kernel) -> Primitive:
-    return primitive(name, parameters, fake, getattr(edges, name), getattr(_unfused, name), edges.NAME, logger)
+def fake_dots(left: Tensor, _right: Tensor, src: Tensor, *_: Any) -> Tensor:
+    return left.new_empty(src.shape[0], left.shape[1])
 
+
+_TIES = "Tensor? at_src, Tensor? src_weight, Tensor? at_dst, Tensor? dst_weight"
 
 sorted_edges = define(
-    "_sorted_edges",
-    edges.SORTED,
-    lambda index, _: index.new_empty(2, index.shape[0], dtype=torch.int32),
-    sort,
+    "_sorted_edges(Tensor index, SymInt size) -> Tensor",
     _unfused.sorted_edges,
+    fake=lambda index, _: index.new_empty(2, index.shape[0], dtype=torch.int32),
+    planner=edges.sorted_edges,
 )
-reduced_edges = _primitive(
-    "reduced_edges", edges.REDUCED, lambda x, _w, _src, _dst, _by_dst, size, *_: x.new_empty(size, *x.shape[1:])
+reduced_edges = define(
+    "_reduced_edges_no_grad(Tensor x, Tensor? weight, Tensor src, Tensor dst, Tensor by_dst, SymInt size, str reduce, "
+    f"{_TIES}) -> Tensor",
+    _unfused.reduced_edges,
+    fake=fake_reduction,
+    planner=edges.reduced_edges,
+    counted_as=edges.NAME,
+    logger=logger,
 )
-dotted_edges = _primitive(
-    "dotted_edges", edges.DOTTED, lambda left, _right, src, *_: left.new_empty(src.shape[0], left.shape[1])
+dotted_edges = define(
+    f"_dotted_edges_no_grad(Tensor left, Tensor right, Tensor src, Tensor dst, Tensor by_src, {_TIES}) -> Tensor",
+    _unfused.dotted_edges,
+    fake=fake_dots,
+    planner=edges.dotted_edges,
+    counted_as=edges.NAME,
+    logger=logger,
 )

@@ -8,19 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from ..derivatives.products import Form, autocast_like_mm, save_spmm, sddmm_backward, spmm_backward
-from ..dispatch.primitives import LIBRARY, Kernel, Primitive, differentiable, primitive
-from ..ops._common import sampled_blocks
+from ..dispatch.own_operators import define, differentiable
 from ..ops._common.checks import check_same_device
-from ..ops._common.sampled_blocks import LAYER
-from ..runtime.compat.dispatcher import hide_from_compile, is_watched
+from ..ops.sparse import sampled_blocks
+from ..ops.sparse.sampled_blocks import LAYER
+from ..runtime.compat.dispatcher import is_watched
 from ..runtime.compat.tensors import is_transforming
 from . import _plain
 
 logger = logging.getLogger("flag_gems.modules")
-
-
-def _primitive(name: str, parameters: str, fake: Kernel) -> Primitive:
-    return primitive(name, parameters, fake, getattr(sampled_blocks, name), getattr(_plain, name), LAYER, logger)
 
 
 class _Blocks(NamedTuple):
@@ -61,23 +57,34 @@ def _sddmm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return *sddmm_backward(ctx.storage, Form(False), grad, left, right, ctx.needs_input_grad), *[None] * 4
 
 
-_spmm = differentiable(
-    "BlockSparseLinear",
-    _primitive("layer_spmm", sampled_blocks.LAYER_SPMM, lambda x, *rest: x.new_empty(x.shape[0], rest[-2])),
-    _save_spmm,
-    _spmm_backward,
-    inputs=3,
+def _fake_spmm(x: Tensor, *rest: Any) -> Tensor:
+    return x.new_empty(x.shape[0], rest[-2])
+
+
+def _fake_sddmm(left: Tensor, _right: Tensor, _offsets: Tensor, indices: Tensor, *block: int) -> Tensor:
+    return left.new_empty(indices.shape[0], *block)
+
+
+_spmm_no_grad = define(
+    "_layer_spmm_no_grad(Tensor x, Tensor values, Tensor? bias, Tensor offsets, Tensor indices, SymInt size, "
+    "bool transposes) -> Tensor",
+    _plain.layer_spmm,
+    fake=_fake_spmm,
+    planner=sampled_blocks.layer_spmm,
+    counted_as=LAYER,
+    logger=logger,
 )
-_sddmm = differentiable(
-    "SampledBlocks",
-    _primitive(
-        "layer_sddmm",
-        sampled_blocks.LAYER_SDDMM,
-        lambda left, _right, _offsets, indices, *block: left.new_empty(indices.shape[0], *block),
-    ),
-    _save_sddmm,
-    _sddmm_backward,
+_sddmm_no_grad = define(
+    "_layer_sddmm_no_grad(Tensor left, Tensor right, Tensor offsets, Tensor indices, SymInt height, SymInt width) "
+    "-> Tensor",
+    _plain.layer_sddmm,
+    fake=_fake_sddmm,
+    planner=sampled_blocks.layer_sddmm,
+    counted_as=LAYER,
+    logger=logger,
 )
+_spmm = differentiable("BlockSparseLinear", _spmm_no_grad, _plain.layer_spmm, _fake_spmm, _save_spmm, _spmm_backward, 3)
+_sddmm = differentiable("SampledBlocks", _sddmm_no_grad, _plain.layer_sddmm, _fake_sddmm, _save_sddmm, _sddmm_backward)
 
 
 def _decomposition(
@@ -106,11 +113,8 @@ def block_sparse_linear(x: Tensor, values: Tensor, *rest: Any) -> Tensor:
     return _decomposition(x, values, *rest)
 
 
-hide_from_compile(_decomposition)
-LIBRARY.define(
+define(
     f"{LAYER}(Tensor x, Tensor values, Tensor? bias, Tensor offsets, Tensor indices, SymInt in_features, SymInt size)"
     " -> Tensor",
-    tags=[torch.Tag.pt2_compliant_tag],
+    _decomposition,
 )
-LIBRARY.impl(LAYER, _decomposition, "CompositeImplicitAutograd")
-LIBRARY.impl(LAYER, _decomposition, "FuncTorchBatchedDecomposition")

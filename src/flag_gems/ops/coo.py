@@ -1,6 +1,6 @@
 """What an optimizer does with a sparse embedding gradient: a COO tensor that stores whole rows.
 
-Other COO tensors go to native.
+Other COO tensors go to PyTorch.
 """
 
 import logging
@@ -19,7 +19,7 @@ from ..kernels.sort.choice import plan_sort
 from ..kernels.sort.rows import Rows
 from ..kernels.sort.runs import plan_runs
 from ..runtime.executor import planner
-from ..runtime.fallback import DecomposeError, UnsupportedError, tolerated
+from ..runtime.fallback import DecomposeError, UnsupportedError, rejected
 from ..runtime.operand import Operand, SparseOperand, contiguous_strides, is_same_tensor
 from ..runtime.plan import Slot
 from ..runtime.scalars import Number
@@ -35,24 +35,21 @@ aten = torch.ops.aten
 
 def coalesce(sparse: Tensor) -> Tensor:
     """Sorts the rows, and sums those of one index in their order. The host waits once, for their number."""
-    with tolerated():
-        out = _coalesce(sparse)
+    out = _coalesce(sparse)
     logger.debug("GEMS COALESCE")
     return out
 
 
 def sparse_mask(inp: Tensor, mask: Tensor) -> Tensor:
     """The rows of `inp` at the indices of `mask`."""
-    with tolerated():
-        out = _sparse_mask(inp, mask)
+    out = _sparse_mask(inp, mask)
     logger.debug("GEMS SPARSE_MASK")
     return out
 
 
 def sparse_add(inp: Tensor, other: Tensor, *, alpha: Number = 1, out: Tensor) -> Tensor:
     """inp + alpha * other, for a dense `inp`. Every form of `add` and `sub` comes down to this one."""
-    with tolerated():
-        _sparse_add(inp, other, alpha, out)
+    _sparse_add(inp, other, alpha, out)
     logger.debug("GEMS SPARSE_ADD")
     return out
 
@@ -72,9 +69,13 @@ def _rows_of(name: str, sparse: Any, *dense: Any) -> tuple[Operand, Operand]:
         raise UnsupportedError(f"{data.dtype} data")
     check_operands(name, data, indices, values, *dense)
     if dense and data.shape != sparse.shape:
-        raise RuntimeError(f"{name}(): expected equal shapes, but got {list(data.shape)} and {list(sparse.shape)}")
+        raise rejected(
+            RuntimeError(f"{name}(): expected equal shapes, but got {list(data.shape)} and {list(sparse.shape)}")
+        )
     if values.shape != (indices.shape[1], *sparse.shape[1:]) or not sparse.shape[0]:  # PyTorch does not check them
-        raise RuntimeError(f"{name}(): the indices and values do not make a tensor of shape {list(sparse.shape)}")
+        raise rejected(
+            RuntimeError(f"{name}(): the indices and values do not make a tensor of shape {list(sparse.shape)}")
+        )
     return Operand(indices.shape[1:], indices.strides[1:], indices.pointer), values
 
 

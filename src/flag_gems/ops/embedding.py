@@ -9,7 +9,7 @@ from ..kernels.gather.read import plan_read
 from ..kernels.scatter.update import plan_in_order
 from ..runtime.compat.tensors import is_tracked
 from ..runtime.executor import planner
-from ..runtime.fallback import DecomposeError, UnsupportedError, decompose_if_subclass_like
+from ..runtime.fallback import DecomposeError, UnsupportedError, decompose_if_subclass_like, rejected
 from ..runtime.operand import Operand
 from ..runtime.tracing import new, reshaped, zeroed
 from ._common.checks import check_index_dtype, check_indexable, check_operands
@@ -32,7 +32,7 @@ def embedding(
 def _embedding(weight: Operand, indices: Operand) -> Operand:
     check_operands("embedding", weight, indices)
     if len(weight.shape) != 2:
-        raise RuntimeError(f"embedding(): 'weight' must be 2-D, but has shape {list(weight.shape)}")
+        raise rejected(RuntimeError(f"embedding(): 'weight' must be 2-D, but has shape {list(weight.shape)}"))
     check_index_dtype("embedding", indices)
     check_indexable("embedding", weight, 0, indices)
     out = new((*indices.shape, weight.shape[1]), weight.dtype, weight.device)
@@ -71,13 +71,15 @@ def embedding_dense_backward(
 def _dense_backward(grad: Operand, indices: Operand, num_weights: int, padding_idx: int, mean: bool) -> Operand:
     name, shape = "embedding_backward", (*indices.shape, *grad.shape[-1:])
     if grad.shape and grad.numel != math.prod(shape):
-        raise RuntimeError(f"{name}(): shape {list(shape)} is invalid for a gradient of shape {list(grad.shape)}")
+        raise rejected(
+            RuntimeError(f"{name}(): shape {list(shape)} is invalid for a gradient of shape {list(grad.shape)}")
+        )
     check_operands(name, grad, indices)
     check_index_dtype(name, indices)
     if not grad.dtype.is_floating_point:
         raise UnsupportedError(f"{grad.dtype} data")
     if not grad.shape:
-        raise IndexError(f"{name}(): the gradient must have at least one dimension")
+        raise rejected(IndexError(f"{name}(): the gradient must have at least one dimension"))
     out = new_gradient(name, num_weights, grad)
     if not grad.numel:
         return zeroed(out)

@@ -12,7 +12,7 @@ from ..kernels.scatter.row_gather import RowGather
 from ..kernels.scatter.segmented_reduce import plan_segmented_reduce
 from ..kernels.scatter.update import plan_update
 from ..runtime.executor import planner
-from ..runtime.fallback import errors_are_final
+from ..runtime.fallback import final, rejected
 from ..runtime.operand import Operand
 from ..runtime.sizes import maximum
 from ..runtime.tracing import as_contiguous, copied, invoke, new, zeroed
@@ -89,7 +89,7 @@ def _forward(
     _check("embedding_bag", mode, weight, scales, indices, offsets)
     count, length, where = offsets.numel - has_last_offset, indices.numel, weight.device
     if count < 0:
-        raise RuntimeError("embedding_bag(): with include_last_offset there must be at least one offset")
+        raise rejected(RuntimeError("embedding_bag(): with include_last_offset there must be at least one offset"))
     check_indexable("embedding_bag", weight, 0, indices)
     dtype, out = indices.dtype, new((count, weight.shape[1]), weight.dtype, where)
     bag_of, sizes = new((length,), dtype, where), new(offsets.shape, dtype, where)
@@ -115,7 +115,7 @@ def _forward(
 
 
 def _promoted(indices: Operand, offsets: Operand) -> tuple[Operand, Operand]:
-    """Native checks only their common dtype, so either may be narrower than 32 bits."""
+    """PyTorch checks only their common dtype, so either may be narrower than 32 bits."""
     dtype = torch.promote_types(indices.dtype, offsets.dtype)
     return as_contiguous(indices, dtype), as_contiguous(offsets, dtype)
 
@@ -145,23 +145,24 @@ def _check(name: str, mode: int, matrix: Operand, scales: Operand | None, *lists
         check_index_dtype(name, integers)
     if len(matrix.shape) != 2 or any(len(integers.shape) != 1 for integers in lists):
         shapes = ", ".join(str(list(item.shape)) for item in (matrix, *lists))
-        raise RuntimeError(f"{name}(): expected a matrix and vectors of integers, but got shapes {shapes}")
+        raise rejected(RuntimeError(f"{name}(): expected a matrix and vectors of integers, but got shapes {shapes}"))
     if matrix.dtype not in FLOATS:
         error = RuntimeError if matrix.device.type == "cpu" else NotImplementedError
-        raise error(f"{name}(): expected floating-point data, but got {matrix.dtype}")
+        raise rejected(error(f"{name}(): expected floating-point data, but got {matrix.dtype}"))
     if mode not in (SUM, MEAN, MAX):
-        raise RuntimeError(f"{name}(): mode must be 0 (sum), 1 (mean) or 2 (max), but is {mode}")
+        raise rejected(RuntimeError(f"{name}(): mode must be 0 (sum), 1 (mean) or 2 (max), but is {mode}"))
     if scales and (mode, scales.dtype, scales.shape) != (SUM, matrix.dtype, lists[0].shape):
-        raise RuntimeError(
-            f"{name}(): per_sample_weights need mode 'sum', dtype {matrix.dtype} and shape {list(lists[0].shape)}, "
-            f"but got {MODES[mode]!r}, {scales.dtype} and {list(scales.shape)}"
+        raise rejected(
+            RuntimeError(
+                f"{name}(): per_sample_weights need mode 'sum', dtype {matrix.dtype} and shape {list(lists[0].shape)}, "
+                f"but got {MODES[mode]!r}, {scales.dtype} and {list(scales.shape)}"
+            )
         )
 
 
-@errors_are_final()
 def _check_lengths(fit: bool, message: str) -> None:
     if not fit:
-        raise RuntimeError(f"embedding_bag_backward(): {message}")
+        raise final(RuntimeError(f"embedding_bag_backward(): {message}"))
 
 
 def _embedding_bag_dense_backward(
@@ -223,7 +224,7 @@ def _max_backward(grad: Operand, winners: Operand, sizes: Operand, num_weights: 
     _check("embedding_bag_backward", MAX, grad, None)
     check_operands("embedding_bag_backward", grad, winners)
     check_index_dtype("embedding_bag_backward", winners)
-    _check_lengths(winners.shape == grad.shape, f"expected maximum_indices of shape {list(grad.shape)}")
+    _check_lengths(winners.shape == grad.shape, "maximum_indices must have the shape of the gradient")
     if grad.device.type == "cpu":  # where they claim row 0 instead
         column = invoke(
             torch.ops.aten.unsqueeze.default, invoke(torch.ops.aten.slice.Tensor, sizes, 0, 0, grad.shape[0]), 1

@@ -31,7 +31,7 @@ def _gather(inp: Operand, dim: int, index: Operand, out: Operand | None) -> Oper
     dim = wrap_dim(dim, inp)
     check_elements("gather", inp, dim, index)
     out = (
-        prepare_out("gather", out, index.shape, inp, [inp], twins=[index])
+        prepare_out("gather", out, index.shape, inp, [inp], may_be=[index])
         if out
         else new(index.shape, inp.dtype, inp.device)
     )

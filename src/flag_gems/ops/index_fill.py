@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..kernels.scatter.winners import plan_fill_by_index
 from ..runtime.executor import planner
-from ..runtime.fallback import UnsupportedError
+from ..runtime.fallback import UnsupportedError, rejected
 from ..runtime.operand import Operand
 from ..runtime.scalars import Number
 from ..runtime.tracing import RetryError, copied, scalar_bits
@@ -34,8 +34,10 @@ def index_fill_(inp: Tensor, dim: int, index: Tensor, value: Tensor | Number) ->
 
 def _scalar_in(value: Operand) -> Number:
     if value.shape:
-        raise RuntimeError(f"index_fill(): the value must have no dimensions, but has shape {list(value.shape)}")
-    if value.device.type != "cpu":  # native waits for it too
+        raise rejected(
+            RuntimeError(f"index_fill(): the value must have no dimensions, but has shape {list(value.shape)}")
+        )
+    if value.device.type != "cpu":  # PyTorch waits for it too
         raise RetryError((value, [copied(value, device=torch.device("cpu"))]))
     return value.pointer.buffer.scalar
 
@@ -46,12 +48,14 @@ def _index_fill(inp: Operand, dim: int, index: Operand, value: Operand | Number,
     check_long_index("index_fill", index, IndexError)
     dim = wrap_dim(dim, inp)
     if len(index.shape) > 1:
-        raise RuntimeError(f"index_fill(): Index has to be a vector or a scalar, but has shape {list(index.shape)}")
+        raise rejected(
+            RuntimeError(f"index_fill(): Index has to be a vector or a scalar, but has shape {list(index.shape)}")
+        )
     if in_place and is_expanded(inp):
         raise UnsupportedError("an expanded destination")
     scalar = _scalar_in(value) if isinstance(value, Operand) else value
     if isinstance(scalar, complex):
-        raise RuntimeError("index_fill(): Converting complex Scalar to non-complex type is not supported")
+        raise rejected(RuntimeError("index_fill(): Converting complex Scalar to non-complex type is not supported"))
     target = (inp if in_place else copied(inp, keep_order=True)).at_least_1d()
     check_disjoint(target, index)
     shape = (*target.shape[:dim], index.numel, *target.shape[dim + 1 :])

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..kernels.scatter.masked_fill import plan_fill
 from ..kernels.scatter.update import plan_update, plan_update_with_scalar
 from ..runtime.executor import planner
-from ..runtime.fallback import UnsupportedError
+from ..runtime.fallback import UnsupportedError, rejected
 from ..runtime.operand import Operand
 from ..runtime.scalars import Number
 from ..runtime.tracing import copied, scalar_bits
@@ -65,9 +65,11 @@ def _index_put(
     if not is_scalar:
         check_operands("index_put", inp, values)
     if values.dtype != inp.dtype:
-        raise RuntimeError(
-            f"Index put requires the source and destination dtypes match, got {inp.dtype} for the destination "
-            f"and {values.dtype} for the source."
+        raise rejected(
+            RuntimeError(
+                f"Index put requires the source and destination dtypes match, got {inp.dtype} for the destination "
+                f"and {values.dtype} for the source."
+            )
         )
     for other in (values, *given) if in_place else ():
         check_disjoint(inp, other)
@@ -77,9 +79,11 @@ def _index_put(
     shape, reduce = selection.shape, "add" if accumulate else None
     trailing = zip(reversed(values.shape), reversed(shape), strict=False)
     if len(values.shape) > len(shape) or any(size not in (1, wanted) for size, wanted in trailing):
-        raise RuntimeError(
-            f"shape mismatch: value tensor of shape {list(values.shape)} cannot be broadcast to indexing result "
-            f"of shape {list(shape)}"
+        raise rejected(
+            RuntimeError(
+                f"shape mismatch: value tensor of shape {list(values.shape)} cannot be broadcast to indexing result "
+                f"of shape {list(shape)}"
+            )
         )
     if 0 in shape:
         return target

@@ -5,6 +5,7 @@ import logging
 from torch import Tensor
 
 from ..runtime.executor import planner
+from ..runtime.fallback import rejected
 from ..runtime.operand import Operand
 from ._common.combining import reduction_named
 from ._common.slice_updates import update_slices
@@ -49,6 +50,8 @@ def _index_reduce(
     out: Operand | None,
 ) -> Operand:
     if reduce not in ("prod", "mean", "amax", "amin"):  # PyTorch's derivative knows no others
-        raise RuntimeError(f"index_reduce(): Expected reduce to be one of prod, mean, amax or amin but got {reduce}.")
+        raise rejected(
+            RuntimeError(f"index_reduce(): Expected reduce to be one of prod, mean, amax or amin but got {reduce}.")
+        )
     reduction = reduction_named(reduce, include_self, inp.dtype)
     return update_slices("index_reduce", inp, dim, index, source, reduction, in_place, out)

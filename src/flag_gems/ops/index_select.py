@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ..kernels.gather.read import plan_read
 from ..runtime.executor import planner
+from ..runtime.fallback import rejected
 from ..runtime.operand import Operand
 from ..runtime.tracing import new
 from ._common.aliasing import prepare_out
@@ -26,13 +27,15 @@ def index_select(inp: Tensor, dim: int, index: Tensor, *, out: Tensor | None = N
 def _index_select(inp: Operand, dim: int, index: Operand, out: Operand | None) -> Operand:
     check_operands("index_select", inp, index)
     dim = wrap_dim(dim, inp)
-    on_cpu = inp.device.type == "cpu"  # native's exception types depend on the device
+    on_cpu = inp.device.type == "cpu"  # PyTorch's exception types depend on the device
     if len(index.shape) > 1:
         error = IndexError if on_cpu else RuntimeError
-        raise error(f"index_select(): Index is supposed to be a vector, but has shape {list(index.shape)}")
+        raise rejected(error(f"index_select(): Index is supposed to be a vector, but has shape {list(index.shape)}"))
     check_index_dtype("index_select", index, RuntimeError if on_cpu else NotImplementedError)
     if not inp.shape and index.numel != 1:
-        raise RuntimeError(f"index_select(): Index to scalar can have only 1 value, got {index.numel} value(s)")
+        raise rejected(
+            RuntimeError(f"index_select(): Index to scalar can have only 1 value, got {index.numel} value(s)")
+        )
     shape = (*inp.shape[:dim], index.numel, *inp.shape[dim + 1 :]) if inp.shape else ()
     check_indexable("index_select", inp, dim, index)
     out = prepare_out("index_select", out, shape, inp, [inp, index]) if out else new(shape, inp.dtype, inp.device)

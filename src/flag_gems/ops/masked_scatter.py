@@ -7,6 +7,7 @@ from torch import Tensor
 from ..kernels.masked.move import plan_masked_scatter
 from ..kernels.masked.ranks import plan_ranks
 from ..runtime.executor import planner
+from ..runtime.fallback import rejected
 from ..runtime.operand import Operand, may_overlap
 from ..runtime.tracing import as_contiguous, copied, new
 from ._common.aliasing import check_writable
@@ -35,7 +36,9 @@ def _masked_scatter(inp: Operand, mask: Operand, source: Operand, in_place: bool
     if in_place:
         check_writable(inp)
         if table.shape != inp.shape:
-            raise RuntimeError(f"masked_scatter_(): the mask cannot be expanded to the shape {list(inp.shape)}")
+            raise rejected(
+                RuntimeError(f"masked_scatter_(): the mask cannot be expanded to the shape {list(inp.shape)}")
+            )
     out = None if in_place else new(table.shape, inp.dtype, inp.device)
     if table.numel:
         source = copied(source) if in_place and may_overlap(inp, source) else as_contiguous(source)

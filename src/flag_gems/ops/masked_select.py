@@ -9,6 +9,7 @@ from torch import Tensor
 from ..kernels.masked.move import plan_masked_select
 from ..kernels.masked.ranks import plan_ranks
 from ..runtime.executor import planner
+from ..runtime.fallback import rejected
 from ..runtime.operand import Operand
 from ..runtime.tracing import invoke, new, resize_to_count, zeroed
 from ._common.aliasing import check_disjoint, check_out
@@ -53,7 +54,7 @@ def masked_scatter_backward(grad_output: Tensor, mask: Tensor, sizes: Sequence[i
 def _masked_scatter_backward(grad: Operand, mask: Operand, sizes: list[int]) -> Operand:
     table = broadcast_with_mask("masked_scatter_backward", grad, mask)
     if any(size < 0 for size in sizes):
-        raise RuntimeError(f"masked_scatter_backward(): invalid shape {sizes}")
+        raise rejected(RuntimeError(f"masked_scatter_backward(): invalid shape {sizes}"))
     out = zeroed(new(sizes, grad.dtype, grad.device))
     if table.numel:
         plan_masked_select(table, plan_ranks(full_mask(mask, table)), out.pointer, out.numel)

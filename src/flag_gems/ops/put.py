@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ..kernels.scatter.update import plan_update
 from ..runtime.executor import planner
+from ..runtime.fallback import rejected
 from ..runtime.operand import Operand
 from ..runtime.tracing import copied, reshaped
 from ._common.aliasing import apart_from, check_disjoint, check_writable
@@ -34,9 +35,9 @@ def _put(inp: Operand, index: Operand, source: Operand, accumulate: bool, in_pla
     check_operands("put", inp, index, source)
     check_flat("put", inp, index)
     if source.dtype != inp.dtype:
-        raise RuntimeError(f"put(): self ({inp.dtype}) and source ({source.dtype}) must have the same dtype")
+        raise rejected(RuntimeError(f"put(): self ({inp.dtype}) and source ({source.dtype}) must have the same dtype"))
     if source.numel != index.numel:
-        raise IndexError(f"put(): source has {source.numel} elements, but index has {index.numel}")
+        raise rejected(IndexError(f"put(): source has {source.numel} elements, but index has {index.numel}"))
     target = inp if in_place else copied(inp, keep_order=True)
     check_writable(target)
     source = apart_from(target, source)

@@ -1,6 +1,6 @@
 """Adapters for other libraries, and for PyTorch's checkpoints. None makes its library be imported."""
 
-from ..dispatch.contexts import adapters as _adapters
+from ..dispatch.state import adapters as _adapters
 from . import _checkpoint, _torch_geometric
 
 _checkpoint.install()

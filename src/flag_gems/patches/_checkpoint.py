@@ -1,13 +1,13 @@
 """Makes a checkpoint's recomputation take the operators that its forward took, whichever contexts are open by then.
 
 PyTorch pairs the tensors that the two runs save by position, and a fused layer or a derivative of ours saves other
-tensors than PyTorch's code does. Whatever does so asks `contexts.is_on` first, and needs nothing else.
+tensors than PyTorch's code does. Whatever does so asks `state.is_on` first, and needs nothing else.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from ..dispatch import contexts
+from ..dispatch import state
 from ..dispatch.holds import Hold, Names
 from ..runtime.compat import checkpoint
 from ..runtime.imports import when_imported
@@ -20,15 +20,15 @@ class _Choices:
 
     @contextmanager
     def forward(self) -> Iterator[Callable[[], None]]:
-        with contexts.holding(contexts.chosen_names()) as hold:
+        with state.holding(state.chosen_names()) as hold:
             self._forward = hold
             yield lambda: self._at_saves.append(hold.current)
 
     @contextmanager
     def recomputation(self) -> Iterator[Callable[[], None]]:
         """A reentrant one pairs no tensors. It only needs the forward's operators, since PyTorch lacks some."""
-        names = contexts.chosen_names() | (self._forward.seen if self._forward else frozenset())
-        with contexts.holding(names, self._at_saves) as hold:
+        names = state.chosen_names() | (self._forward.seen if self._forward else frozenset())
+        with state.holding(names, self._at_saves) as hold:
             yield hold.count_save
 
 

@@ -6,7 +6,6 @@ for a patch. Neither TorchScript nor torch.compile reaches the selection that is
 """
 
 import functools
-import math
 import sys
 import threading
 import weakref
@@ -15,12 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..dispatch import contexts, counts
+from ..dispatch import counts, state
 from ..fused._operator import decomposition
+from ..fused._thresholds import eager_fusing_pays
 from ..ops._common.checks import FLOATS, INDEX_DTYPES
 from ..runtime.compat.dispatcher import hide_from_compile
 from ..runtime.compat.tensors import has_hooks, is_subclass_like, is_transforming
-from ..runtime.device import INTERPRETED, device, hardware
+from ..runtime.device import device
+from ..runtime.fallback import warn_of_slow_path
 
 NAME = "torch_geometric"
 RELEASES = ("2.6.", "2.7.", "2.8.")
@@ -30,15 +31,6 @@ LAYERS = """MessagePassing APPNP ChebConv ClusterGCNConv GATConv GCN2Conv GCNCon
     WLConvContinuous""".split()  # noqa: SIM905
 AGGREGATIONS = {"SumAggregation": "sum", "MeanAggregation": "mean", "MaxAggregation": "amax", "MinAggregation": "amin"}
 HOOKS = [f"_{stage}_forward_{when}hooks" for stage in ("message", "aggregate") for when in ("pre_", "")]
-LEAST_WIDTH = 16
-TERMS_AN_SM = 5 << 18  # with fewer, a slow host takes longer over a fused layer than the card does over a native one
-HIDDEN_WIDTH = 128  # a narrower layer is taken to follow ones as wide, which keep the card busy
-
-
-def fusing_pays(x: Tensor, edges: int) -> bool:
-    width = math.prod(x.shape[1:])
-    terms = edges * max(width, HIDDEN_WIDTH)
-    return INTERPRETED or (width >= LEAST_WIDTH and terms >= TERMS_AN_SM * hardware(x.device).sms)
 
 
 class Messages:
@@ -75,9 +67,9 @@ class _Adapter:
         self._pending: weakref.WeakSet[Messages] = weakref.WeakSet()
 
         def select(layer: Any, x: Tensor, index: Tensor) -> Any:
-            if x.device.type == device and fusing_pays(x, index.numel()) and self._knows(layer, x, index):
+            if x.device.type == device and eager_fusing_pays(x, index.numel()) and self._knows(layer, x, index):
                 with self._lock:
-                    if self._is_on and contexts.is_on(NAME):
+                    if self._is_on and state.is_on(NAME):
                         self._pending.add(messages := Messages(x, index, self._reductions[type(layer.aggr_module)]))
                         return messages
             return self._select(layer, x, index)
@@ -149,3 +141,5 @@ def _adapter() -> _Adapter | None:
 def switch(on: bool) -> None:
     if adapter := _adapter():
         adapter.switch(on)
+    elif on:
+        warn_of_slow_path("PyTorch Geometric", sys.modules[NAME].__version__, "its layers are not fused")

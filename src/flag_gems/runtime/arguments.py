@@ -13,7 +13,7 @@ from torch import Tensor
 from .compat.tensors import coo_parts
 from .operand import Buffer, Operand, Pointer, SparseOperand
 from .scalars import bits_of
-from .sizes import Real
+from .sizes import Real, real_with
 
 BLOCK_LAYOUTS = (torch.sparse_bsr, torch.sparse_bsc)
 ELEMENT_LAYOUTS = (torch.sparse_csr, torch.sparse_csc)
@@ -95,7 +95,7 @@ def stand_ins(call: Description, inputs: Sequence[Any]) -> list[Any]:
             return SparseOperand(layout, next_sizes(rank), tuple([stand_in(*part) for part in parts]), is_coalesced)
         if kind is list:
             return [stand_in(*member) for member in details[0]]
-        return details[0] if kind is None else Real(next(taken)) if kind is Real else next(taken)
+        return details[0] if kind is None else real_with(next(taken)) if kind is Real else next(taken)
 
     _, forms, _ = call.key
     return [stand_in(*form) for form in forms]

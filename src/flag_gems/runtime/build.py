@@ -2,7 +2,6 @@
 
 import ctypes
 import hashlib
-import logging
 import os
 import shlex
 import shutil
@@ -15,6 +14,8 @@ from pathlib import Path
 import torch
 import triton
 
+from .fallback import warn_once
+
 SOURCE = Path(__file__).with_name("compat") / "executor.cpp"
 POLL_SECONDS = 0.05
 # The shell leaves the compiler running on its own, so that a short program still fills the cache for the next.
@@ -24,8 +25,6 @@ SCRIPT = """{
     rm -r "$PWD" || mv log failed
 } </dev/null >/dev/null 2>&1 &"""
 CHECKSUM_BYTES = 64
-
-_logger = logging.getLogger(__name__)
 
 
 class Build:
@@ -51,7 +50,8 @@ class Build:
     def warn(self) -> None:
         error, self.failure = self.failure, None
         if error:
-            _logger.warning("flag_gems could not build its native executor, so small calls will take longer: %s", error)
+            what = f"its C++ executor for torch {torch.__version__}"
+            warn_once(f"flag_gems could not build {what}, so small calls will take longer: {error}")
 
     def _advance(self) -> None:
         if self._folder is None:
@@ -92,7 +92,7 @@ def _compiler() -> list[str]:
 def _flags() -> list[str]:
     root, abi = Path(torch.__file__).parent, int(torch.compiled_with_cxx11_abi())
     return [
-        *("-std=c++20", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-access-control", "-w"),
+        *("-std=c++20", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-w"),
         *("-DNDEBUG", f"-D_GLIBCXX_USE_CXX11_ABI={abi}"),
         *(f"-I{root / 'include'}", f"-I{sysconfig.get_path('include', 'posix_prefix')}"),
         *(f"-L{root / 'lib'}", "-ltorch_cpu", "-lc10"),

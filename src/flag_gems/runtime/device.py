@@ -28,7 +28,7 @@ ORDINARY_SHARED_BYTES = 48 * 1024
 
 
 def switched_off() -> bool:
-    """Whether FLAG_GEMS_DISABLE asks for native kernels everywhere."""
+    """Whether FLAG_GEMS_DISABLE asks for PyTorch's kernels everywhere."""
     return os.environ.get("FLAG_GEMS_DISABLE", "").strip().lower() in ("1", "true", "yes", "on")
 
 

@@ -7,17 +7,37 @@ from typing import Any
 import torch
 
 from .compat import dispatcher, driver
-from .plan import Address, Argument, Int64, Invocation, Launch, Plan, Register, ShapeIn, Slot, TmaOperand
+from .plan import (
+    Address,
+    Argument,
+    Int64,
+    Invocation,
+    Launch,
+    Plan,
+    RealIn,
+    Register,
+    ShapeIn,
+    Slot,
+    TmaOperand,
+    leaves_of,
+)
 from .scalars import TYPE_NUMBERS
-from .tracing import leaves_of
 
 MOST_REGISTERS, MOST_PARAMETERS, MOST_TENSOR_MAPS = 2048, 256, 4
 DEVICE_TYPES = {"cpu": 0, "cuda": 1}  # as in c10::DeviceType
 
 Ending = enum.IntEnum("Ending", "RESULTS RETRY REFUSAL PYTHON", start=0)
 Tag = enum.IntEnum(
-    "Tag", "NONE BOOL CONSTANT REGISTER SLOT ARGUMENT INT_LIST TENSOR_LIST ADDRESS TENSOR_MAP SHAPE_IN", start=0
+    "Tag", "NONE BOOL CONSTANT REGISTER SLOT ARGUMENT INT_LIST TENSOR_LIST ADDRESS TENSOR_MAP SHAPE_IN REAL", start=0
 )
+VALUE_TAGS = {
+    bool: Tag.BOOL,
+    Register: Tag.REGISTER,
+    RealIn: Tag.REAL,
+    Slot: Tag.SLOT,
+    Argument: Tag.ARGUMENT,
+    ShapeIn: Tag.SHAPE_IN,
+}
 
 # No constants and no guards: every call with its key goes to Python.
 LEFT_TO_PYTHON = [0, 0, Ending.PYTHON, 0]
@@ -76,17 +96,18 @@ def _invocation(step: Invocation, handle_of: Callable[[Any], int]) -> list[int]:
 
 
 def _values(items: Sequence[Any]) -> list[int]:
-    tags = {bool: Tag.BOOL, Register: Tag.REGISTER, Slot: Tag.SLOT, Argument: Tag.ARGUMENT, ShapeIn: Tag.SHAPE_IN}
     words = [len(items)]
     for item in items:
         if item is None:
             words.append(Tag.NONE)
         elif type(item) is list and Slot in map(type, item):
             words += Tag.TENSOR_LIST, *_values(item)
-        elif type(item) is list:
+        elif type(item) is list and all(type(member) is Register for member in item):
             words += Tag.INT_LIST, *_counted(item)
+        elif type(item) in VALUE_TAGS:
+            words += VALUE_TAGS[type(item)], item
         else:
-            words += tags[type(item)], item
+            raise _NeedsPythonError
     return words
 
 
@@ -98,6 +119,8 @@ def _launch(step: Launch, kernel: driver.Kernel) -> list[int]:
             parameters.append((Tag.ADDRESS, item.slot, item.offset))
         elif type(item) is Register or type(item) is Int64:
             parameters.append((Tag.REGISTER, item.value if isinstance(item, Int64) else item))
+        elif type(item) is RealIn:
+            parameters.append((Tag.REAL, item))
         elif type(item) is TmaOperand:
             matrix = item.rows, item.columns, item.row_stride
             parameters.append((Tag.TENSOR_MAP, item.start.slot, item.start.offset, *matrix, *next(maps)))

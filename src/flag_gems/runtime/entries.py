@@ -1,8 +1,6 @@
 """Kernels of ours in PyTorch's dispatcher. They are Python's until executor.cpp is built, and its own from then on."""
 
 import ctypes
-import logging
-import threading
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,8 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import native
+from . import cpp_executor
 from .compat import dispatcher
+from .cpp_executor import lock
 
 OFF, ON, IN_PYTHON = range(3)  # an entry's calls pass beneath, run without Python where they can, or run in Python
 
@@ -27,20 +26,12 @@ class Entry:
     # Takes the key set and the arguments. NotImplemented passes the call to the kernel beneath; None is a fallthrough.
     kernel: Callable[..., Any] | None
     on: ctypes.c_int64 = field(default_factory=_always)  # one of the three settings above
-    planned: native.Planned | None = None
+    planned: cpp_executor.Planned | None = None
     layouts: tuple[torch.layout, ...] = ()  # if given, a call passes beneath unless a tensor has one of these
     has_derivative: bool = False  # `kernel` gets every call that autograd tracks; without a plan, it needs no other
 
     def concerns(self, arguments: Sequence[Any]) -> bool:
         return not self.layouts or any(getattr(item, "layout", None) in self.layouts for item in arguments)
-
-
-class Shortcut(NamedTuple):
-    """A planner that Python calls. An operator of its own takes those calls to executor.cpp, once that is built."""
-
-    planner: Any
-    signature: str
-    key: str
 
 
 class _Registration(NamedTuple):
@@ -54,50 +45,44 @@ class Entries:
     Either may be interrupted anywhere, and then called again.
     """
 
-    def __init__(self, shortcuts: Sequence[Shortcut]) -> None:
-        self.lock = threading.RLock()
-        self._shortcuts = shortcuts
+    def __init__(self) -> None:
         self._wanted: dict[Entry, None] = {}  # until executor.cpp takes over
-        self._lasting: list[Entry] = []
-        self.executor: native.Executor | None = None
+        self._own: list[Entry] = []
+        self.executor: cpp_executor.Executor | None = None
         self._in_python: dict[Entry, _Registration] = {}
         self._retired: list[Any] = []  # kernels that a thread may have been inside when they were removed
 
-    def is_native(self) -> bool:
-        """Moves to executor.cpp if it has become ready. The first call starts its build."""
-        if self.executor is None and native.may_load():
-            with self.lock:
-                self.executor = self.executor or self._take_over(native.load())
+    def are_in_cpp(self) -> bool:
+        """Moves them to executor.cpp if it has become ready. The first call starts its build."""
+        if self.executor is None and cpp_executor.may_load():
+            with lock:
+                self.executor = self.executor or self._take_over(cpp_executor.load())
         return self.executor is not None
 
-    def attach(self, entries: tuple[Entry, ...]) -> None:
+    def attach(self, entries: Sequence[Entry]) -> None:
         """An operator's entries come together, in a safe order of registration. Attached ones are skipped."""
-        if self.is_native() and self.executor:
+        if self.are_in_cpp() and self.executor:
             self.executor.attach(entries)
         else:
             self._wanted |= dict.fromkeys(entries)
             self._attach_in_python([item for item in entries if item not in self._in_python])
 
-    def attach_for_good(self, entry: Entry) -> None:
+    def attach_in_cpp(self, entry: Entry) -> None:
         """Once executor.cpp is built. Until then, the operator's own kernel has to do the same."""
-        self._lasting.append(entry)
+        self._own.append(entry)
         if self.executor:
-            self.executor.attach((entry,), for_good=True)
+            self.executor.attach([entry])
 
     def detach_all(self) -> None:
-        """Only while no other thread can be inside the dispatcher."""
+        """For Python's entries, which slow every call down. No other thread may be inside the dispatcher."""
         self._wanted = {}
-        if self.executor:
-            self.executor.detach_all()
         self._detach_in_python()
 
-    def _take_over(self, executor: native.Executor | None) -> native.Executor | None:
+    def _take_over(self, executor: cpp_executor.Executor | None) -> cpp_executor.Executor | None:
         if executor is None:
             return None
-        for shortcut in self._shortcuts:
-            _open_shortcut(shortcut, executor)
-        executor.attach(tuple(self._lasting), for_good=True)
-        executor.prepare(entries := tuple(self._wanted))
+        executor.attach(self._own)
+        executor.prepare(entries := list(self._wanted))
         self._retired += [dispatcher.current_kernel(entry.overload, entry.key) for entry in self._in_python]
         self._detach_in_python()
         executor.attach(entries)
@@ -127,7 +112,7 @@ class Entries:
 
         def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
             is_ours = entry.on.value and not self.executor  # whose entry, above this one, has had its turn
-            self.is_native()
+            self.are_in_cpp()
             if (
                 is_ours
                 and entry.concerns(args)
@@ -149,7 +134,7 @@ class Entries:
 
     def _renew(self, entry: Entry) -> Any:
         """The override beneath this entry is gone, and Python sees only the topmost kernel. Returns the one beneath."""
-        with self.lock:
+        with lock:
             self._retired.append(dispatcher.current_kernel(entry.overload, entry.key))
             if registration := self._in_python.pop(entry, None):
                 dispatcher.unregister(registration.library, entry.overload)
@@ -158,12 +143,3 @@ class Entries:
             if entry in self._wanted and not self.executor:
                 self._attach_in_python([entry])
             return beneath
-
-
-def _open_shortcut(shortcut: Shortcut, executor: native.Executor) -> None:
-    planner, silent, calls = shortcut.planner, logging.Logger("", logging.INFO), ctypes.c_int64()
-    overload = executor.define(planner.function.__name__, shortcut.signature)
-    planned = native.Planned(planner.function, silent, lambda _: calls, ctypes.c_int64(0))
-    entry = Entry(overload, shortcut.key, lambda _, *args: planner.run_in_python(*args), planned=planned)
-    executor.attach((entry,), for_good=True)
-    planner.run = overload

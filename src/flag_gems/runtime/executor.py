@@ -1,6 +1,7 @@
 """Runs plans in Python: in the interpreter, and wherever executor.cpp cannot."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,24 +12,25 @@ from .arguments import Description, describe
 from .compat import cuda, dispatcher, launcher
 from .compat.compiler import descriptor
 from .device import INTERPRETED
-from .fallback import is_rejection
+from .fallback import PlannerError, is_rejection
+from .lowering import trace
 from .operand import Operand, SparseOperand
-from .plan import Address, Argument, Int64, Launch, Plan, Register, ShapeIn, Slot, TmaOperand
-from .sizes import evaluate
+from .plan import Address, Argument, Int64, Launch, Plan, RealIn, Register, ShapeIn, Slot, TmaOperand
+from .scalars import real_of
+from .tape import evaluate
 from .toolchain import loaded
-from .tracing import trace
 
 PLANS_PER_OPERATOR = 256
 
-_caches: list["_Planner"] = []
+_caches: list["Planner"] = []
 
 
-class _Planner:
+class Planner:
     """The plans of one function, the most recently used first."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
-        self.run: Callable[..., Any] = self.run_in_python  # see `Shortcut`
+        self.run: Callable[..., Any] = self.run_in_python  # or an operator of our own; see `own_operators.define`
         self.plans: list[tuple[tuple[Any, ...], Plan, list[Callable[..., None]]]] = []
 
     def __call__(self, *arguments: Any) -> Any:
@@ -52,8 +54,9 @@ class _Planner:
                 if place:
                     self.plans = [known, *plans[:place], *plans[place + 1 :]]
                 return plan, launchers, registers
-        plan = trace(self.function, call)
-        if plan.refusal and is_rejection(plan.refusal):  # its message is about this call alone
+        plan = trace(self.function, list(inspect.signature(self.function).parameters), call)
+        # Such an error's message is about this call alone, and its traceback holds the call's tensors.
+        if plan.refusal and (is_rejection(plan.refusal) or isinstance(plan.refusal, PlannerError)):
             raise plan.refusal
         plan, launchers = loaded(plan, launchers_of)
         self.plans = [(call.key, plan, launchers), *self.plans][:PLANS_PER_OPERATOR]
@@ -61,19 +64,22 @@ class _Planner:
         return plan, launchers, registers
 
 
-def planner(function: Callable[..., Any]) -> Callable[..., Any]:
+def planner(function: Callable[..., Any]) -> Planner:
     """Makes a function of operands callable with tensors, by position. It runs once for each class of calls.
 
     It checks its arguments, asks `tracing` for tensors and launches, and returns an operand or a tuple of them.
     It must depend on nothing else but the hardware and the modes that `describe` notes.
     """
-    _caches.append(_Planner(function))
+    _caches.append(Planner(function))
     return _caches[-1]
 
 
-def forget_plans() -> None:
+def forget_plans() -> int:
+    """Returns how many there were."""
+    known = sum(len(cache.plans) for cache in _caches)
     for cache in _caches:
         cache.plans = []
+    return known
 
 
 def launchers_of(plan: Plan) -> list[Callable[..., None]]:
@@ -118,6 +124,8 @@ def _value_of(registers: list[int], slots: list[Any], arguments: Sequence[Any], 
         return 0 if (tensor := slots[item.slot]) is None else tensor.data_ptr() + registers[item.offset]
     if kind is Int64:
         return registers[item.value]
+    if kind is RealIn:
+        return real_of(registers[item])
     if kind is ShapeIn:
         return [slots[item].item()]
     if kind is TmaOperand:

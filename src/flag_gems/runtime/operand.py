@@ -130,7 +130,7 @@ def clone_strides(source: Operand) -> tuple[int, ...]:
 
 
 def strides_like(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> tuple[int, ...]:
-    """Dense strides with the axes in native's order. Each axis lists its operands' strides, and the first decides."""
+    """Dense strides with the axes in PyTorch's order. Each axis lists its operands' strides, and the first decides."""
 
     def is_slower(first: int, second: int) -> bool | None:
         """None if no operand moves on both axes."""

@@ -4,16 +4,21 @@ A call's inputs are its addresses, sizes, strides and scalars, in the order of `
 plan's first registers, and its tensors are the first slots.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-from .sizes import Instruction
+from .operand import Operand
+from .tape import Instruction
 
 
 class Register(int):
     """Stands for the integer that it holds."""
+
+
+class RealIn(int):
+    """Stands for the float whose bits this register holds."""
 
 
 class Slot(int):
@@ -54,7 +59,9 @@ class Variant(NamedTuple):
     """All that a compiled kernel depends on."""
 
     kernel: Any
-    kinds: tuple[Any, ...]  # of its arguments, nested alike: a dtype for a pointer, int, Int64, or a constexpr itself
+    kinds: tuple[
+        Any, ...
+    ]  # of its arguments, nested alike: a pointer's dtype, int, Int64, float, or a constexpr itself
     wide: bool  # whether its integers have 64 bits, and not 32
     num_warps: int
     num_stages: int | None
@@ -65,7 +72,7 @@ class Variant(NamedTuple):
 class Launch(NamedTuple):
     variant: Variant
     programs: Register
-    # In the kernel's order. Each is a constexpr, or else a Register, Address, Int64, TmaOperand, None or tuple of them.
+    # In the kernel's order. Each is a constexpr, a Register, RealIn, Address, Int64, TmaOperand, None or tuple of them.
     arguments: dict[str, Any]
     extra_smem: Register  # bytes for `smem`
     most_extra_smem: int  # over the class
@@ -75,7 +82,7 @@ class Invocation(NamedTuple):
     """A call of an aten operator, with all of its arguments. Only the Python executor can call anything else."""
 
     function: Callable[..., Any]
-    arguments: tuple[Any, ...]  # each a Register, a Slot, a list of either, a ShapeIn, or a constant
+    arguments: tuple[Any, ...]  # each a Register, a Slot, a list of either, a RealIn, a ShapeIn, or a constant
     result: Slot
 
 
@@ -98,8 +105,27 @@ class Plan(NamedTuple):
     # A plan ends in one of three ways:
     results: Slot | tuple[Slot, ...] | None = None
     retry: tuple[Any, ...] | None = None  # the call starts again, with these arguments
-    refusal: Exception | None = None  # it goes to native, and there are no steps
+    refusal: Exception | None = None  # it goes to PyTorch, and there are no steps
 
     @property
     def launches(self) -> list[Launch]:
         return [step for step in self.steps if isinstance(step, Launch)]
+
+
+def is_group(item: Any) -> bool:
+    """Whether it is a tuple of a kernel's arguments, with or without names."""
+    return isinstance(item, tuple) and type(item) not in (Address, Int64, Operand, TmaOperand)
+
+
+def regrouped(group: Any, members: Iterable[Any]) -> tuple[Any, ...]:
+    """Other members, under the same names."""
+    return group._make(members) if hasattr(group, "_fields") else tuple(members)
+
+
+def leaves_of(items: Iterable[Any]) -> Iterator[Any]:
+    """What a compiled kernel takes of these arguments, in order."""
+    for item in items:
+        if is_group(item):
+            yield from leaves_of(item)
+        elif item is not None:
+            yield item

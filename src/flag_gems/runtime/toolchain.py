@@ -1,5 +1,6 @@
-"""Sends calls to native where their kernels cannot be compiled or loaded, before anything is written."""
+"""Sends calls to PyTorch where their kernels cannot be compiled or loaded, before anything is written."""
 
+import functools
 import threading
 import warnings
 from collections.abc import Callable
@@ -8,12 +9,10 @@ from typing import Any, TypeVar
 import triton
 
 from .compat.compiler import is_build_failure
-from .fallback import UnsupportedError
+from .fallback import UnsupportedError, cause_of
 from .plan import Plan
 
 T = TypeVar("T")
-
-LONGEST_CAUSE = 120
 
 _reasons: dict[Any, str] = {}  # by a plan's device and kernels, or by a plain function, so that none is tried again
 _works = threading.Event()
@@ -44,6 +43,7 @@ def refusing_failed_builds(function: Callable[..., T]) -> Callable[..., T]:
     """For an operator that launches its own kernels."""
     is_in_place = function.__name__.endswith("_")
 
+    @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> T:
         if function not in _reasons:
             try:
@@ -63,11 +63,11 @@ def refusing_failed_builds(function: Callable[..., T]) -> Callable[..., T]:
 
 
 def _note_failure(key: Any, error: Exception) -> None:
-    is_first, cause = not _reasons, " ".join(str(error).split())[:LONGEST_CAUSE]
-    _reasons[key] = f"a kernel cannot be built: {type(error).__name__}: {cause}"
+    is_first = not _reasons
+    _reasons[key] = f"a kernel cannot be built: {cause_of(error)}"
     if is_first:
         warnings.warn(
-            f"flag_gems leaves some calls to native, because {_reasons[key]}. "
+            f"flag_gems leaves some calls to PyTorch, because {_reasons[key]}. "
             f"It needs a C compiler, and a sound, writable kernel cache at {triton.knobs.cache.dir}.",
             stacklevel=3,
         )

@@ -1,33 +1,22 @@
-"""What a planner can ask for. Nothing happens yet: `trace` turns the requests into a plan."""
+"""What a planner can ask for. Nothing happens yet: lowering.py turns the requests into a plan."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 
-from .arguments import Description, stand_ins
+from .arguments import Description
 from .compat import dispatcher
 from .compat.compiler import parameters_of
 from .device import ORDINARY_SHARED_BYTES, TRITONS_OWN_SHARED_BYTES, hardware
-from .fallback import DecomposeError, UnsupportedError, errors_are_final, is_rejection, note_rejection
+from .fallback import final
 from .operand import Buffer, Operand, Pointer, clone_strides, contiguous_strides
-from .plan import (
-    Address,
-    Allocation,
-    Argument,
-    Int64,
-    Invocation,
-    Launch,
-    Plan,
-    Register,
-    ShapeIn,
-    Slot,
-    TmaOperand,
-    Variant,
-)
-from .scalars import TYPE_NUMBERS, Number, bits_as
-from .sizes import Op, Real, Size, Tape, apply, ceil_div, maximum
+from .plan import Int64, Invocation, Launch, ShapeIn, Slot, TmaOperand, Variant, is_group, leaves_of, regrouped
+from .scalars import TYPE_NUMBERS, bits_as
+from .sizes import Real, Size, apply, ceil_div, maximum, pinned
+from .tape import Op, Tape
 
 # Leaves room for a tile that hangs over the end of an axis.
 INT32_LIMIT = 2**31 - 2**20
@@ -44,9 +33,11 @@ class RetryError(Exception):
         self.by_buffer = {old.pointer.buffer: new for old, new in replacements}
 
 
-class _Trace:
+class Trace:
+    """The requests of one run of a planner."""
+
     def __init__(self, call: Description) -> None:
-        self.tape, self.slots = Tape(call.inputs), len(call.tensors)
+        self.tape, self.slots = Tape(len(call.inputs)), len(call.tensors)
         self.device: torch.device | None = None
         self.operator = "flag_gems"
         self.allocations: list[Operand] = []
@@ -54,13 +45,23 @@ class _Trace:
         self.written: list[Operand] = []
         self.workspace: Buffer | None = None
         self.workspace_bytes = 0
+        self.choices: list[tuple[str, str]] = []
 
     def next_slot(self) -> int:
         self.slots += 1
         return self.slots - 1
 
+    @contextlib.contextmanager
+    def taking_requests(self) -> Iterator[None]:
+        before = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(before)
 
-_current: ContextVar[_Trace] = ContextVar("trace")
+
+_current: ContextVar[Trace] = ContextVar("trace")
+forced_choices: dict[str, str] = {}  # for every thread, since a backward pass has its own
 
 
 def name_operator(name: str) -> None:
@@ -141,12 +142,15 @@ def mark_written(target: Operand) -> None:
     _current.get().written.append(target)
 
 
-@errors_are_final()  # no guard records an overflow
-def scalar_bits(value: Number | Real, dtype: torch.dtype) -> Int64:
-    """The bits of `value` converted to `dtype`. Raises if it overflows."""
-    if isinstance(value, Real):
-        return Int64(apply(Op.REAL_BITS, value.bits, TYPE_NUMBERS[dtype]))
-    return Int64(apply(Op.INTEGER_BITS, value, TYPE_NUMBERS[dtype]) if type(value) is Size else bits_as(value, dtype))
+def scalar_bits(value: Any, dtype: torch.dtype) -> Int64:
+    """The bits of a `Number` converted to `dtype`. Raises if it overflows."""
+    try:
+        if type(value) is Real:
+            return Int64(apply(Op.REAL_BITS, value.bits, TYPE_NUMBERS[dtype]))
+        is_traced = type(value) is Size
+        return Int64(apply(Op.INTEGER_BITS, value, TYPE_NUMBERS[dtype]) if is_traced else bits_as(value, dtype))
+    except RuntimeError as error:
+        raise final(error) from None  # no guard records an overflow
 
 
 def launch(
@@ -162,8 +166,9 @@ def launch(
     extra_smem: int = 0,
     **arguments: Any,
 ) -> None:
-    """Launches a kernel with its arguments by name. An integer causes no compilation unless it is a constexpr.
+    """Launches a kernel with its arguments by name. A number causes no compilation unless it is a constexpr.
 
+    A float arrives in fp32, as in any launch of Triton's.
     `max_offset`, the largest offset that the kernel computes, decides between 32-bit and 64-bit integers.
     `extra_smem` is the bytes for `smem`, a multiple of 16. The other options are Triton's.
     A parameter OPERATOR gets the operator's name.
@@ -173,13 +178,15 @@ def launch(
         arguments["OPERATOR"] = current.operator
     if arguments.keys() != constexprs.keys():
         raise TypeError(f"{kernel.__name__} was launched with, or without, {arguments.keys() ^ constexprs.keys()}")
-    arguments = {name: _pinned(arguments[name]) if fixed else arguments[name] for name, fixed in constexprs.items()}
+    arguments = {
+        name: (_as_constexpr if fixed else _as_argument)(arguments[name]) for name, fixed in constexprs.items()
+    }
     leaves = list(leaves_of([value for name, value in arguments.items() if not constexprs[name]]))
     current.device = next(leaf.buffer.device for leaf in leaves if type(leaf) is Pointer)
-    integers: dict[int, Any] = {id(leaf): leaf for leaf in leaves if isinstance(leaf, int | Size)}
+    integers: dict[int, Any] = {id(leaf): leaf for leaf in leaves if isinstance(leaf, int)}
     wide = maximum(max_offset, *integers.values()) >= INT32_LIMIT
     kinds = tuple([value if constexprs[name] else _kind_of(value) for name, value in arguments.items()])
-    variant = Variant(kernel, kinds, wide, int(num_warps), _pinned(num_stages), maxnreg, launch_pdl)
+    variant = Variant(kernel, kinds, wide, int(num_warps), pinned(num_stages), pinned(maxnreg), launch_pdl)
     most = extra_smem
     if type(extra_smem) is Size:  # more than the ordinary amount costs L1 cache, so it is a class of its own
         most = ORDINARY_SHARED_BYTES - TRITONS_OWN_SHARED_BYTES
@@ -187,95 +194,36 @@ def launch(
     current.steps.append(Launch(variant, programs, arguments, extra_smem, most))  # type: ignore[arg-type]
 
 
-def leaves_of(items: Sequence[Any]) -> Iterator[Any]:
-    """What a compiled kernel takes of these arguments, in order."""
-    for item in items:
-        if type(item) is tuple:
-            yield from leaves_of(item)
-        elif item is not None:
-            yield item
-
-
-def _pinned(value: Any) -> Any:
-    return int(value) if type(value) is Size else value
+def _as_argument(value: Any) -> Any:
+    """An operand stands for the pointer to its first element."""
+    if is_group(value):
+        return regrouped(value, map(_as_argument, value))
+    return value.pointer if type(value) is Operand else int(value) if type(value) is bool else value
 
 
 def _kind_of(value: Any) -> Any:
     """As much of an argument as the compiler sees."""
-    if type(value) is tuple:
-        return tuple(map(_kind_of, value))
+    if is_group(value):
+        return regrouped(value, map(_kind_of, value))
     if type(value) is TmaOperand:
         return TmaOperand(value.start.dtype, 0, 0, 0, value.tile)
-    return value.dtype if type(value) is Pointer else Int64 if type(value) is Int64 else None if value is None else int
+    if value is None or type(value) is Pointer:
+        return value and value.dtype
+    for kind in (Int64, int, float):
+        if isinstance(value, kind):
+            return kind
+    raise TypeError(f"a kernel takes operands, pointers, numbers, None and tuples of them, but not {value!r}")
 
 
-def trace(planner: Callable[..., Any], call: Description) -> Plan:
-    """Runs `planner` on stand-ins for the call's arguments."""
-    current = _Trace(call)
-    arguments = stand_ins(call, current.tape.inputs)
-    before = _current.set(current)
-    try:
-        ending = {"results": planner(*arguments)}
-    except RetryError as retry:
-        ending = {"retry": tuple([_replaced(place, item, retry.by_buffer) for place, item in enumerate(arguments)])}
-    except (UnsupportedError, DecomposeError) as refusal:
-        return Plan(*current.tape.compile(())[:2], refusal=type(refusal)(*refusal.args))
-    except Exception as error:
-        note_rejection(error)
-        if not is_rejection(error):
-            raise
-        return Plan(*current.tape.compile(())[:2], refusal=error)
-    finally:
-        _current.reset(before)
-    return _finished(current, ending)
+def _as_constexpr(value: Any) -> Any:
+    return regrouped(value, map(_as_constexpr, value)) if is_group(value) else pinned(value)
 
 
-def _replaced(place: int, item: Any, replacements: dict[Buffer, Sequence[Any]]) -> Any:
-    def of(member: Any) -> Sequence[Any] | None:
-        return replacements.get(member.pointer.buffer) if type(member) is Operand else None
-
-    if type(item) is list and any(map(of, item)):
-        return [tensor for member in item for tensor in of(member) or [member]]
-    return found[0] if (found := of(item)) else Argument(place)
+def forced_choice(question: str) -> str | None:
+    """The answer that `flag_gems.testing.forcing` has given, in place of a rule's."""
+    return forced_choices.get(question)
 
 
-def _finished(current: _Trace, ending: dict[str, Any]) -> Plan:
-    if current.workspace and current.workspace_bytes:
-        current.allocations.append(Operand((current.workspace_bytes,), (1,), Pointer(current.workspace, torch.int8)))
-
-    def parts(register_of: Callable[[Any], int]) -> dict[str, Any]:
-        def lowered(item: Any) -> Any:
-            kind = type(item)
-            if kind is Size or kind is int:
-                return Register(register_of(item))
-            if kind is tuple or kind is list:
-                return kind(map(lowered, item))
-            if kind is Pointer:
-                return Address(Slot(item.buffer.slot), lowered(item.offset), item.dtype)
-            if kind is Operand:
-                return Slot(item.pointer.buffer.slot)
-            if kind is Int64:
-                return Int64(lowered(item.value))
-            return TmaOperand._make((*map(lowered, item[:-1]), item.tile)) if kind is TmaOperand else item
-
-        def step(item: Launch | Invocation) -> Launch | Invocation:
-            if isinstance(item, Invocation):
-                return item._replace(arguments=lowered(item.arguments))
-            constexprs = parameters_of(item.variant.kernel)
-            named = {name: value if constexprs[name] else lowered(value) for name, value in item.arguments.items()}
-            return item._replace(programs=lowered(item.programs), arguments=named, extra_smem=lowered(item.extra_smem))
-
-        allocations = [
-            Allocation(lowered(made), lowered(made.shape), lowered(made.strides), made.dtype, made.device)
-            for made in current.allocations
-        ]
-        found = {name: lowered(value) for name, value in (*ending.items(), ("written", tuple(current.written)))}
-        return found | {"allocations": tuple(allocations), "steps": tuple(map(step, current.steps))}
-
-    # The first pass only finds out which sizes are used.
-    used: list[int] = []
-    parts(lambda size: used.append(current.tape.node(size)) or 0)  # type: ignore[func-returns-value]
-    constants, code, registers = current.tape.compile(used)
-    return Plan(
-        constants, code, current.slots, current.device, **parts(lambda size: registers[current.tape.node(size)])
-    )
+def note_choice(question: str, answer: str) -> None:
+    """For `flag_gems.testing.explain`."""
+    _current.get().choices.append((question, answer))

@@ -44,13 +44,28 @@ class Product(NamedTuple):
     tf32: bool
 
 
+class _Strides(NamedTuple):
+    """Of each operand, along some axes."""
+
+    out: tuple[int, ...]
+    dense: tuple[int, ...]
+    bias: tuple[int, ...]
+    blocks: tuple[int, ...] = ()
+    pattern: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, axes: list[Axis]) -> "_Strides":
+        out, dense, others = strides_of(axes)
+        return cls(out, dense, *others)
+
+
 def plan_by_row(product: Product) -> None:
     """For a product that is not `by_column`."""
     out, dense, values, pattern, dtype = product.out, product.dense, product.values, product.pattern, product.out.dtype
     bias, (block_height, block_width) = product.bias or out, map(int, values.shape[-2:])
     batches, columns = batches_and_columns(product)
     batch_count, width = math.prod([axis.size for axis in batches]), math.prod([axis.size for axis in columns])
-    in_batches, in_columns = strides_of(batches), strides_of(columns)
+    in_batches, in_columns = _Strides.of(batches), _Strides.of(columns)
     out_run, dense_run, bias_run = (
         run_of(item.pointer, (rows, item.strides[-2]), (columns[0].size, across[0]), (*across[1:], *in_batch))
         for item, rows, across, in_batch in zip(
@@ -59,7 +74,7 @@ def plan_by_row(product: Product) -> None:
     )
     block_stride, row_stride, term_stride = values.strides[-3:]
     sides = (block_height, row_stride), (block_width, term_stride)
-    values_run = run_of(values.pointer, *sides, (block_stride, *in_batches[3]))
+    values_run = run_of(values.pointer, *sides, (block_stride, *in_batches.blocks))
 
     card = hardware(out.device)
     tf32, is_one_matrix = product.tf32 and card.has_tf32, batch_count == len(columns) == 1
@@ -109,7 +124,7 @@ def plan_by_row(product: Product) -> None:
             width,
             strips_in_a_group(shape, tile, dense.shape[-2], card),
             tuple([axis.size for axis in columns]),
-            in_columns[:3],
+            _Strides(*in_columns[:3]),
         ),
         strides=(out.strides[-2], dense.strides[-2], bias.strides[-2], block_stride, row_stride, term_stride),
         BLOCK_HEIGHT=block_height,
@@ -222,7 +237,7 @@ def gems_bsr_product_kernel(
     column, in_width = unravel(column_number, column_sizes), column_number < width // ACROSS * ACROSS
 
     wait_for_primary(USE_PDL and order is not None)
-    pattern_number = offset_of(batch, in_batches[4])
+    pattern_number = offset_of(batch, in_batches.pattern)
     offsets += pattern_number * (block_rows + 1) + block_row
     start = tl.load(offsets, mask=nnz > 0, other=0).to(nnz.dtype)
     end = tl.load(offsets + 1, mask=nnz > 0, other=0).to(nnz.dtype)
@@ -232,9 +247,9 @@ def gems_bsr_product_kernel(
     if order is not None:
         order += pattern_number * nnz + start
     if not USE_TMA:
-        values += offset_of(batch, in_batches[3])
-        dense += offset_of(batch, in_batches[1])
-    dense_columns = offset_of(column, in_columns[1])
+        values += offset_of(batch, in_batches.blocks)
+        dense += offset_of(batch, in_batches.dense)
+    dense_columns = offset_of(column, in_columns.dense)
 
     SUM: tl.constexpr = tl.float64 if out.dtype.element_ty == tl.float64 else tl.float32
     THIN: tl.constexpr = BLOCK_N < 16
@@ -280,14 +295,14 @@ def gems_bsr_product_kernel(
     result = (tl.trans(total) if SWAPPED or THIN else total) * from_bits(alpha, SUM)
     row += block_row * BLOCK_HEIGHT
     if bias is not None:
-        bias += offset_of(batch, in_batches[2])
+        bias += offset_of(batch, in_batches.bias)
         added = load_tile(
-            bias, row * bias_stride, offset_of(column, in_columns[2]), in_block, in_width, BIAS_DOWN, BIAS_VECTOR
+            bias, row * bias_stride, offset_of(column, in_columns.bias), in_block, in_width, BIAS_DOWN, BIAS_VECTOR
         )
         result += added.to(SUM) * from_bits(beta, SUM)
-    out += offset_of(batch, in_batches[0])
+    out += offset_of(batch, in_batches.out)
     places, mask = tile_places(
-        out, row * out_stride, offset_of(column, in_columns[0]), in_block, in_width, OUT_DOWN, OUT_VECTOR
+        out, row * out_stride, offset_of(column, in_columns.out), in_block, in_width, OUT_DOWN, OUT_VECTOR
     )
     wait_for_primary(USE_PDL and order is None)
     rounded = result.to(out.dtype.element_ty)

@@ -3,9 +3,8 @@
 An access has an iteration space of some axes. At each position it pairs an element of `values`, found by strides
 alone, with an element of `table`, found by strides plus `index * step` for each index tensor.
 
-Kernels take it as two tuples, with axes fastest first and strides in elements:
-    strides: (the table's, the values', each index's), each with an entry for each axis
-    lookups: (bound, step) for each index; a flat index has the (size, stride) of the table's inner axes after them
+Kernels take it as `Strides` and a `Lookup` for each index, with axes fastest first and strides in elements.
+No field of a tuple that a kernel takes is called `values`, which Triton's own tuples have.
 """
 
 import math
@@ -28,9 +27,13 @@ class Axis(NamedTuple):
     indices: tuple[int, ...]
 
     @property
-    def pace(self) -> int:
+    def leading_stride(self) -> int:
         """The stride of the first operand that moves, of the values, the indices and the table."""
         return self.values or maximum(0, *self.indices) or self.table
+
+    def in_steps_of(self, positions: int) -> "Axis":
+        indices = tuple([stride * positions for stride in self.indices])
+        return Axis(self.size, self.table * positions, self.values * positions, indices)
 
     @property
     def is_column(self) -> bool:
@@ -41,20 +44,42 @@ class Axis(NamedTuple):
         return bool(self.table) and any(self.indices)
 
 
+class Strides(NamedTuple):
+    """Each has an entry for each axis."""
+
+    in_table: tuple[int, ...]
+    in_values: tuple[int, ...]
+    in_indices: tuple[tuple[int, ...], ...]
+
+
+class Extent(NamedTuple):
+    size: int
+    stride: int
+
+
+class Lookup(NamedTuple):
+    """As in `Index`."""
+
+    bound: int
+    step: int
+    inner: tuple[Extent, ...]
+
+
 class Index(NamedTuple):
     pointer: Pointer
     bound: int
     step: int
-    # For a flat index into a strided table: the size and stride of all axes but the slowest, which `step` is for.
-    inner: tuple[tuple[int, int], ...] = ()
+    # For a flat index into a strided table: all axes but the slowest, which `step` is for.
+    inner: tuple[Extent, ...] = ()
 
     @property
-    def extents(self) -> list[tuple[int, int]]:
-        return [*self.inner, (self.bound // math.prod([size for size, _ in self.inner]), self.step)]
+    def extents(self) -> list[Extent]:
+        return [*self.inner, Extent(self.bound // math.prod([size for size, _ in self.inner]), self.step)]
 
-    def lookup(self, unit: int = 1) -> tuple[Any, ...]:
+    def lookup(self, unit: int = 1) -> Lookup:
         """What `look_up` needs, to give offsets in multiples of `unit`."""
-        return self.bound, self.step // unit, *[(size, stride // unit) for size, stride in self.inner]
+        inner = tuple([Extent(size, stride // unit) for size, stride in self.inner])
+        return Lookup(self.bound, self.step // unit, inner)
 
 
 class Access(NamedTuple):
@@ -150,9 +175,9 @@ def merge_neighbours(axes: Iterable[Axis]) -> list[Axis]:
         if axis.size == 1:
             continue
         if merged:
-            size, table, values, indices = merged[-1]
-            if axis[1:] == (table * size, values * size, tuple([stride * size for stride in indices])):
-                merged[-1] = Axis(size * axis.size, table, values, indices)
+            last = merged[-1]
+            if axis[1:] == last.in_steps_of(last.size)[1:]:
+                merged[-1] = last._replace(size=last.size * axis.size)
                 continue
         merged.append(axis)
     return merged
@@ -160,7 +185,7 @@ def merge_neighbours(axes: Iterable[Axis]) -> list[Axis]:
 
 def _slowness(axis: Axis) -> int:
     """A run of the table under one index goes first."""
-    return 0 if axis.table == 1 and not any(axis.indices) else axis.pace
+    return 0 if axis.table == 1 and not any(axis.indices) else axis.leading_stride
 
 
 def vectorize(access: Access, axes: list[Axis], widest: int = 0) -> int:
@@ -189,9 +214,9 @@ def vector_of(*matrices: Operand) -> int:
     return widest_vector([matrix.pointer for matrix in matrices], *extents)
 
 
-def strides_of(axes: Iterable[Axis]) -> tuple[tuple[int, ...], ...]:
-    """The table's strides, the values', and each index's."""
-    return tuple(zip(*[(axis.table, axis.values, *axis.indices) for axis in axes], strict=True))
+def strides_of(axes: Iterable[Axis]) -> Strides:
+    table, values, *indices = zip(*[(axis.table, axis.values, *axis.indices) for axis in axes], strict=True)
+    return Strides(table, values, tuple(indices))
 
 
 @triton.jit
@@ -215,17 +240,19 @@ def look_up(
     EVICTION: tl.constexpr,
 ) -> tl.tuple:
     """Offsets in the table, and which lanes are live with every index in range. Only those may touch it."""
-    in_table, valid = offset_of(position, strides[0]), live
+    in_table, valid = offset_of(position, strides.in_table), live
     for k in tl.static_range(len(indices)):
-        bound, step = lookups[k][0], lookups[k][1]
-        index = tl.load(indices[k] + offset_of(position, strides[2 + k]), mask=live, other=0, eviction_policy=EVICTION)
+        bound, step = lookups[k].bound, lookups[k].step
+        place = offset_of(position, strides.in_indices[k])
+        index = tl.load(indices[k] + place, mask=live, other=0, eviction_policy=EVICTION)
         if WRAP:
             index = tl.where(index < 0, index + bound, index)
         valid = valid & (index >= 0) & (index < bound)
         number = index.to(step.dtype)
-        for axis in tl.static_range(2, len(lookups[k])):
-            in_table += number % lookups[k][axis][0] * lookups[k][axis][1]
-            number //= lookups[k][axis][0]
+        for axis in tl.static_range(len(lookups[k].inner)):
+            size, stride = lookups[k].inner[axis]
+            in_table += number % size * stride
+            number //= size
         in_table += number * step
     return in_table, valid
 

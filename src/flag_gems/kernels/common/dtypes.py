@@ -1,10 +1,22 @@
 """The dtypes in which kernels compute."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 
+from ...runtime.operand import Pointer
+from ...runtime.plan import Int64
+
 MOST_ROUNDINGS = 8  # that one destination of a 16-bit sum may take
+
+
+class Bias(NamedTuple):
+    """What is added to a sum before it is rounded."""
+
+    matrix: Pointer
+    factor: Int64  # in `computed_in(dtype)`
 
 
 def rounds(dtype: torch.dtype) -> bool:

@@ -4,6 +4,8 @@ It needs shared memory. The lanes with one offset find each other through a hash
 pointer jumping reduces in a logarithmic number of rounds.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -13,15 +15,20 @@ from .reductions import combine
 SLOTS_A_LANE = tl.constexpr(4)  # in the hash table of `sum_duplicates`, so that few lanes probe twice
 
 
+class Merging(NamedTuple):
+    """Nothing is combined unless more than `few` lanes repeat an offset of another group of `distance` lanes."""
+
+    distance: int  # a power of two
+    few: int
+
+
 @triton.jit
 def merge_duplicates(
-    offsets: tl.tensor, rows: tl.tensor, mask: tl.tensor, worth: tl.tuple, REDUCE: tl.constexpr
+    offsets: tl.tensor, rows: tl.tensor, mask: tl.tensor, merging: tl.tuple, REDUCE: tl.constexpr
 ) -> tl.tuple:
     """One of the lanes that share an offset takes over the rows of the rest. Returns the new rows and mask.
 
     offsets, mask: [lanes]. rows: [lanes, vector]. The launch must ask for 4 bytes of `smem` for each lane.
-    `worth` is (near, few). Nothing is combined unless more than `few` lanes repeat an offset of another group of `near`
-    lanes, which is a power of two.
     Offsets that lose their slot to another stay as they are.
     """
     LANES: tl.constexpr = offsets.shape[0]
@@ -34,7 +41,7 @@ def merge_duplicates(
     owner = smem.load_int(shared, slot)
     follows = mask & (owner != lane) & (tl.gather(keys, owner, axis=0) == keys)
     if REDUCE != "last":
-        pays = tl.sum((follows & ((owner ^ lane) >= worth[0])).to(tl.int32)) > worth[1]
+        pays = tl.sum((follows & ((owner ^ lane) >= merging.distance)).to(tl.int32)) > merging.few
         follows &= pays
         if pays:
             rows = _reduce_lists(shared, slot, owner, follows, rows, REDUCE)

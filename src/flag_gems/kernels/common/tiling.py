@@ -2,9 +2,7 @@
 
 A thread's number, written in a mixed radix, is its position. Each digit counts along one axis, so no lane idles on an
 odd size. In a large access a thread also takes several steps, over which it shares the work of finding its position.
-
-Kernels take `tiles`: the digits' `radices`, and then a (size, weights) for each axis that was split unevenly.
-A position lies inside if its coordinates, so weighted, sum to less than each size. Its first coordinate is the step.
+Kernels take this as `Tiles`.
 """
 
 import math
@@ -16,7 +14,7 @@ import triton.language as tl
 
 from ...runtime.device import hardware
 from ...runtime.sizes import ceil_div, floor_pow2, maximum, minimum
-from .access import Access, Axis, offset_of, strides_of, vectorize, walking_order
+from .access import Access, Axis, Lookup, Strides, offset_of, strides_of, vectorize, walking_order
 
 THREADS = 256
 STEPS = 4
@@ -35,14 +33,41 @@ STEADY_RANK = 4
 Patch = tuple[tuple[int, int], ...]  # some axes, each with its extent
 
 
+class Radix(NamedTuple):
+    size: int
+    multiplier: int  # with the shift, it divides 31 bits by the size
+    shift: int
+
+
+class Radices(NamedTuple):
+    """Of a number's digits, fastest first."""
+
+    leading: tuple[Radix, ...]
+    last: int  # nothing is divided by this one
+
+
+class Limit(NamedTuple):
+    """For an axis that was split unevenly. A position lies inside if its weighted coordinates sum to under the size."""
+
+    size: int
+    weights: tuple[int, ...]
+
+
+class Tiles(NamedTuple):
+    """A position's first coordinate is the thread's step, and the others are the digits of its number."""
+
+    radices: Radices
+    limits: tuple[Limit, ...]
+
+
 class Tiling(NamedTuple):
     programs: int
     warps: int
     steps: int
     vector: int
-    tiles: tuple[Any, ...]
-    strides: tuple[Any, ...]
-    lookups: tuple[Any, ...]
+    tiles: Tiles
+    strides: Strides
+    lookups: tuple[Lookup, ...]
     rereads_indices: bool  # on a later pass over all of them
     threads: int
 
@@ -85,7 +110,7 @@ def tile(access: Access, steps: int = STEPS, reads: bool = False, strip: int = 0
         place, share = _choose_steps([digit.size for digit in digits], steps)
         size, axis, weight = digits[place]
         step, digits[place] = _Digit(steps, axis, weight * share), _Digit(share, axis, weight)
-        limits.append((size, (share, *[int(k == place) for k in range(len(digits))])))
+        limits.append(Limit(size, (share, *[int(k == place) for k in range(len(digits))])))
     return _assemble(access, axes, extents, [step, *digits], limits, vector, THREADS)._replace(rereads_indices=rereads)
 
 
@@ -117,18 +142,19 @@ def _assemble(
     axes: list[Axis],
     extents: dict[int, int],
     digits: list[_Digit],
-    limits: list[Any],
+    limits: list[Limit],
     vector: int,
     threads: int,
 ) -> Tiling:
     """The first of the digits is the step."""
-    limits = limits + [(axes[k].size, tuple([d.weight if d.axis == k else 0 for d in digits])) for k in extents]
+    limits = limits + [Limit(axes[k].size, tuple([d.weight if d.axis == k else 0 for d in digits])) for k in extents]
     steps, *sizes = [digit.size for digit in digits]
-    in_axes, weights = strides_of([axes[digit.axis] for digit in digits]), [digit.weight for digit in digits]
-    strides = tuple([tuple([a * b for a, b in zip(row, weights, strict=True)]) for row in in_axes])
+    strides = strides_of([axes[digit.axis].in_steps_of(digit.weight) for digit in digits])
     lookups = tuple([index.lookup() for index in access.indices])
     programs, warps = ceil_div(math.prod(sizes), threads), threads // hardware(access.table.device).warp_size
-    return Tiling(programs, warps, steps, vector, (radices(sizes), *limits), strides, lookups, False, threads)
+    return Tiling(
+        programs, warps, steps, vector, Tiles(radices(sizes), tuple(limits)), strides, lookups, False, threads
+    )
 
 
 def _patch_of_long_rows(access: Access, axes: list[Axis], vector: int) -> Patch | None:
@@ -148,7 +174,7 @@ def _choose_patch(access: Access, axes: list[Axis], reads: bool, strip: int, lin
         return axis, axes[axis].size if axes[axis].size < 2 * wanted else wanted
 
     in_table = min(range(len(axes)), key=lambda k: axes[k].table or access.step)
-    in_values = min(range(len(axes)), key=lambda k: axes[k].pace)
+    in_values = min(range(len(axes)), key=lambda k: axes[k].leading_stride)
     # Where either axis has indices of its own, a patch's picks are neighbours in the table only by chance.
     is_scattered = reads and axes[in_table if axes[in_table].table else in_values].has_own_indices
     if in_table != in_values and not is_scattered:
@@ -192,21 +218,20 @@ def _choose_steps(sizes: list[int], steps: int) -> tuple[int, int]:
     return place, ceil_div(share, unit) * unit
 
 
-def radices(sizes: Sequence[int]) -> tuple[tuple[int, ...], ...]:
-    """Each size, fastest first, and for all but the last the multiplier and the shift that divide 31 bits by it."""
+def radices(sizes: Sequence[int]) -> Radices:
     found = []
     for size in sizes[:-1]:
         shift = minimum(maximum(size - 1, 0).bit_length(), 31)
-        found.append((size, ceil_div(1 << (31 + shift), size) - (1 << 32), shift))  # signed, to fit 32 bits
-    return *found, (sizes[-1],)
+        found.append(Radix(size, ceil_div(1 << (31 + shift), size) - (1 << 32), shift))  # signed, to fit 32 bits
+    return Radices(tuple(found), sizes[-1])
 
 
 @triton.jit
 def digits_of(number: tl.tensor, radices: tl.tuple) -> tl.tuple:
     """A number's digits, fastest first, and whether the last lies within its radix."""
     digits = ()  # type: tl.tuple
-    for place in tl.static_range(len(radices) - 1):
-        size, multiplier, shift = radices[place]
+    for place in tl.static_range(len(radices.leading)):
+        size, multiplier, shift = radices.leading[place]
         if size.dtype == tl.int64:
             rest = number // size
         else:  # a division takes some 25 instructions
@@ -214,15 +239,15 @@ def digits_of(number: tl.tensor, radices: tl.tuple) -> tl.tuple:
             rest = (high >> shift.to(tl.uint32)).to(tl.int32)
         digits = digits + (number - rest * size,)  # noqa: RUF005 (Triton has no starred expressions)
         number = rest
-    return digits + (number,), number < radices[len(radices) - 1][0]  # noqa: RUF005
+    return digits + (number,), number < radices.last  # noqa: RUF005
 
 
 @triton.jit
 def tile_position(tiles: tl.tuple, BLOCK: tl.constexpr, THREADS: tl.constexpr) -> tl.tuple:
     """The coordinates of this program's BLOCK positions, and whether they lie inside the iteration space."""
     lane = tl.arange(0, BLOCK)
-    digits, live = digits_of(tl.program_id(0).to(tiles[0][0][0].dtype) * THREADS + lane % THREADS, tiles[0])
+    digits, live = digits_of(tl.program_id(0).to(tiles.radices.last.dtype) * THREADS + lane % THREADS, tiles.radices)
     position = (lane // THREADS,) + digits  # noqa: RUF005
-    for k in tl.static_range(1, len(tiles)):
-        live = live & (offset_of(position, tiles[k][1]) < tiles[k][0])
+    for k in tl.static_range(len(tiles.limits)):
+        live = live & (offset_of(position, tiles.limits[k].weights) < tiles.limits[k].size)
     return position, live

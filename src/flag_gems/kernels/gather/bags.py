@@ -17,7 +17,7 @@ from ...runtime.sizes import ceil_div, ceil_pow2, floor_pow2, isqrt, maximum, mi
 from ...runtime.tracing import launch, workspace
 from ..common.access import vector_of
 from ..common.columns import load_columns, parts_for, store_columns
-from ..common.dtypes import computed_in, from_bits, widen
+from ..common.dtypes import Bias, computed_in, from_bits, widen
 from ..common.pdl import chained, follow_primary, launch_dependents
 from ..common.reductions import divide
 from ..common.search import count_below
@@ -52,7 +52,7 @@ class BagResults(NamedTuple):
     winners: Pointer | None = None  # the index of each maximum
     bag_of: Pointer | None = None  # each index
     alpha: Int64 | None = None  # scales a result before it is rounded
-    bias: tuple[Pointer, Int64] | None = None  # is then added: a matrix like `out`, or `out` itself, and its factor
+    bias: Bias | None = None  # its matrix is like `out`, or `out` itself
 
 
 def choose_piece(bags: Bags) -> int | None:
@@ -102,7 +102,7 @@ def plan_bags(bags: Bags, results: BagResults) -> None:
     in_common: dict[str, Any] = {
         "max_offset": maximum(table.span, (maximum(bags.total, slots) + THREADS) * (width + 1), 2 * bags.length),
         "num_warps": split.THREADS // hardware(table.device).warp_size,
-        "results": tuple(results),
+        "results": results,
         "partials": (
             workspace(slots * width, computed_in(table.dtype), table.device),
             workspace(slots, index, table.device),
@@ -184,7 +184,7 @@ def gems_embedding_bag_kernel(
     if ENDS == "exact":
         in_order &= (bag + 1 < count) | (last == length)
     start = first.to(length.dtype)
-    end = tl.where(bag + 1 < count, last.to(length.dtype), length)  # as in native, the last bag takes all the rest
+    end = tl.where(bag + 1 < count, last.to(length.dtype), length)  # as in PyTorch, the last bag takes all the rest
     wanted, is_later = active & in_order & (end - start <= piece), number < 0
     if takes_pieces:
         begins = number * piece + start % piece
@@ -220,18 +220,18 @@ def gems_embedding_bag_kernel(
             if weights is not None:
                 term *= tl.where(word >= 0, _shared(widen(own_weight), ahead % SHARERS, SHARERS), 0)[:, None]
             state = _take_in(state, term, (word >= 0).to(length.dtype), word[:, None], is_later, MODE)
-        if results[3] is not None:
+        if results.bag_of is not None:
             for k in tl.static_range(UNROLL // SHARERS):
                 place = own_place + step + k * SHARERS * TEAMS
-                tl.store(results[3] + place, bag, mask=leads & (place < end))
+                tl.store(results.bag_of + place, bag, mask=leads & (place < end))
 
     state, wanted = _join_teams(state, TEAMS, LANES), wanted & (team == 0)
     if takes_pieces:
         _store(partials, state, number, (column, width), wanted, MODE, LANES, VECTOR)
     else:
         _finish(results, state, bag, (column, width), wanted, MODE, LANES, VECTOR)
-        if results[1] is not None:
-            tl.store(results[1] + bag + 1, 0, mask=(bag + 1 == count) & (has_last_offset > 0))
+        if results.sizes is not None:
+            tl.store(results.sizes + bag + 1, 0, mask=(bag + 1 == count) & (has_last_offset > 0))
     if ENDS == "exact":
         tl.device_assert(in_order | ~active, OPERATOR + ": compressed indices must rise from 0 to nnz")
     else:
@@ -329,7 +329,7 @@ def _take_in(
 ) -> tl.tuple:
     total, held, winners = state
     if MODE == "max":
-        # As in native, the first of equals wins, and NaN only if it comes first in the whole bag.
+        # As in PyTorch, the first of equals wins, and NaN only if it comes first in the whole bag.
         wins = (size > 0)[:, None] & ((held == 0)[:, None] | (row > total) | (is_later[:, None] & (total != total)))
         total, winners = tl.where(wins, row, total), tl.where(wins, words, winners)
     else:
@@ -366,12 +366,12 @@ def _finish(
     column, width = columns
     if MODE == "mean":
         total = divide(total, tl.maximum(held, 1)[:, None])
-    if results[4] is not None:
-        total *= from_bits(results[4], total.dtype)
-    if results[5] is not None:
-        starts, spread = results[5][0] + bag * width + column, (width - column, LANES * VECTOR, 1)
+    if results.alpha is not None:
+        total *= from_bits(results.alpha, total.dtype)
+    if results.bias is not None:
+        starts, spread = results.bias.matrix + bag * width + column, (width - column, LANES * VECTOR, 1)
         bias = load_columns(starts, spread, mask & (column < width), VECTOR, total.shape[1] // VECTOR)
-        total += widen(bias) * from_bits(results[5][1], total.dtype)
+        total += widen(bias) * from_bits(results.bias.factor, total.dtype)
     _store(results, (total, held, words), bag, columns, mask, MODE, LANES, VECTOR)
 
 

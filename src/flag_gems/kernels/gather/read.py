@@ -71,5 +71,5 @@ def gems_read_by_index_kernel(
     position, live = tile_position(tiles, BLOCK, THREADS)
     in_table, valid = look_up(indices, position, live, strides, lookups, WRAP, EVICTION)
     found = tl.load(vectors(table + in_table, VECTOR), mask=valid[:, None])
-    tl.store(vectors(values + offset_of(position, strides[1]), VECTOR), found, mask=valid[:, None])
+    tl.store(vectors(values + offset_of(position, strides.in_values), VECTOR), found, mask=valid[:, None])
     assert_in_bounds(live, valid, OPERATOR)

@@ -8,7 +8,7 @@ from ...runtime.plan import Int64
 from ...runtime.sizes import ceil_div, ceil_pow2, gcd, maximum, minimum
 from ...runtime.tracing import launch
 from ..common.access import assert_in_bounds, vector_of, vectors
-from ..common.dtypes import from_bits, widen
+from ..common.dtypes import Bias, from_bits, widen
 from ..common.ties import Side, are_tied, pointers_of
 
 BLOCK, LANES = 256, 8  # with 32 lanes, rows of 128 floats took a third longer
@@ -25,7 +25,7 @@ def plan_row_dots(
     ties: tuple[Side, ...] = (),
     order: Pointer | None = None,
     alpha: Int64 | None = None,
-    bias: tuple[Pointer, Int64] | None = None,
+    bias: Bias | None = None,
 ) -> None:
     """`out` and both lists of `rows` are contiguous. Where the first list has `skipped`, the result is 0.
 
@@ -118,7 +118,7 @@ def gems_row_dots_kernel(
     if alpha is not None:
         dots *= from_bits(alpha, dots.dtype)
     if bias is not None:
-        dots += widen(tl.load(bias[0] + slot, mask=own < length)) * from_bits(bias[1], dots.dtype)
+        dots += widen(tl.load(bias.matrix + slot, mask=own < length)) * from_bits(bias.factor, dots.dtype)
     tl.store(out + slot, dots, mask=own < length)
     assert_in_bounds(live, valid, OPERATOR)
 

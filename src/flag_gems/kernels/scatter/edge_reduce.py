@@ -6,6 +6,7 @@ from ...runtime.operand import Operand, Pointer
 from ...runtime.plan import Int64
 from ...runtime.sizes import gcd
 from ..common.access import Access, Axis, Index, vector_of
+from ..common.dtypes import Bias
 from ..common.ties import Side
 from ..sort.edge_lists import plan_edge_list
 from ..sort.rows import Rows
@@ -29,7 +30,7 @@ def plan_edge_reduce(
     alpha: Int64 | None = None,
     old: str = "absent",
     ties: tuple[tuple[Operand, Operand | None], ...] = (),
-    bias: tuple[Pointer, Int64] | None = None,
+    bias: Bias | None = None,
 ) -> None:
     """The table is contiguous, and so is each row of the values. `ties` has a matrix and weights for each `Side`.
 

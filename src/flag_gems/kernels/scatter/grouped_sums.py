@@ -14,7 +14,7 @@ import triton.language as tl
 from ...runtime.device import hardware
 from ...runtime.operand import VECTOR_BYTES, Operand
 from ...runtime.plan import Int64
-from ...runtime.sizes import ceil_div, ceil_pow2, less, maximum, minimum
+from ...runtime.sizes import ceil_div, ceil_pow2, less, maximum, minimum, where
 from ...runtime.tracing import launch, workspace
 from ..common.access import assert_in_bounds, offset_of, strides_of, unravel, vectors
 from ..common.clear import plan_clear
@@ -33,7 +33,7 @@ LENGTHS = 4  # of the lists, before the counters
 
 def most_members(rows: Rows) -> int:
     """How many rows an owner sums. Evenly spread indices should leave few late."""
-    return 8 << less(2 * rows.no_key, rows.length)
+    return where(less(2 * rows.no_key, rows.length), 16, 8)
 
 
 def bytes_for_keys(rows: Rows) -> int:
@@ -43,31 +43,31 @@ def bytes_for_keys(rows: Rows) -> int:
 
 def plan_grouped_sums(rows: Rows, alpha: Int64 | None) -> None:
     """The rows are contiguous, and their keys fit 32 bits."""
-    access, length, width, where = rows.access, rows.length, rows.width, rows.access.table.device
-    cleared = Operand((LENGTHS + rows.no_key,), (1,), workspace(LENGTHS + rows.no_key, torch.int32, where))
+    access, length, width, device = rows.access, rows.length, rows.width, rows.access.table.device
+    cleared = Operand((LENGTHS + rows.no_key,), (1,), workspace(LENGTHS + rows.no_key, torch.int32, device))
     plan_clear(cleared)
     most, vector_bytes, late = most_members(rows), rows.vector * access.table.dtype.itemsize, None
     most_owners, most_busy = minimum(length, rows.no_key), minimum(length // (most + 1), rows.no_key)
     if rounds(access.table.dtype):
-        sums = workspace(most_busy * width, torch.float32, where)
-        late = LateSums(cleared.pointer + 2, workspace(most_busy, torch.int64, where), sums)
+        sums = workspace(most_busy * width, torch.float32, device)
+        late = LateSums(cleared.pointer + 2, workspace(most_busy, torch.int64, device), sums)
     in_common: dict[str, Any] = {
         "max_offset": maximum(access.max_offset, most * rows.no_key, 2 * length + THREADS * LATE_STEPS),
         "lengths": cleared.pointer,
         "counts": cleared.pointer + LENGTHS,
-        "members": workspace(most * rows.no_key, torch.int32, where),
-        "listed": workspace(2 * length, torch.int32, where),
-        "late": late and tuple(late),
+        "members": workspace(most * rows.no_key, torch.int32, device),
+        "listed": workspace(2 * length, torch.int32, device),
+        "late": late,
         "length": length,
         "unit": rows.unit,
         "width": width,
         "most": most,
-        **chained(where),
+        **chained(device),
     }
     launch(
         gems_group_rows_kernel,
         ceil_div(length, BLOCK),
-        num_warps=BLOCK // hardware(where).warp_size,
+        num_warps=BLOCK // hardware(device).warp_size,
         indices=access.index_pointers,
         keying=rows.keying,
         WRAP=access.wraps,
@@ -83,12 +83,12 @@ def plan_grouped_sums(rows: Rows, alpha: Int64 | None) -> None:
     launch(
         gems_sum_groups_kernel,
         late_programs + ceil_div(most_owners, groups) * strips,
-        num_warps=THREADS // hardware(where).warp_size,
+        num_warps=THREADS // hardware(device).warp_size,
         maxnreg=None if late else REGISTERS,
         table=access.table.pointer,
         values=access.values,
         alpha=alpha,
-        sources=(tuple([axis.size for axis in rows.axes]), strides_of(rows.axes)[1]),
+        sources=(tuple([axis.size for axis in rows.axes]), strides_of(rows.axes).in_values),
         split=(lanes, strips, late_programs),
         THREADS=THREADS,
         PARTS=parts,
@@ -120,7 +120,7 @@ def gems_group_rows_kernel(
     USE_PDL: tl.constexpr,
     OPERATOR: tl.constexpr,
 ) -> None:
-    """Hands out tickets to `length` rows, from counts[key]. `Rows` describes `keying`.
+    """Hands out tickets to `length` rows, from counts[key].
 
     listed: [length, 2], a key and a row. Owners are listed from the front, and late rows from the back, and `lengths`
     counts both. members: [keys, most], the row of each ticket but the first. In that one's place a key with late
@@ -150,11 +150,11 @@ def gems_group_rows_kernel(
         if opened > 0:
             first = tl.sum(tl.where(lane == 2, firsts, 0))
             tl.store(members + key * most, first + (before >> 20), mask=opens)
-            tl.store(late[1] + first + (before >> 20), key * unit, mask=opens)
+            tl.store(late.offsets + first + (before >> 20), key * unit, mask=opens)
             end = (first + opened) * width
             for done in range(first * width, end, BLOCK * VECTOR):
                 column = done + lane * VECTOR
-                tl.store(vectors(late[2] + column, VECTOR), 0, mask=(column < end)[:, None])
+                tl.store(vectors(late.sums + column, VECTOR), 0, mask=(column < end)[:, None])
     assert_in_bounds(row < length, valid, OPERATOR)
 
 
@@ -217,7 +217,7 @@ def gems_sum_groups_kernel(
                     store_columns(table + key * unit, _scaled(total, alpha), spread, ends, VECTOR, True)
                 else:
                     number = tl.load(members + key * most, mask=ends, other=0)
-                    store_columns(late[2] + number * width + column, total, spread, ends, VECTOR, True)
+                    store_columns(late.sums + number * width + column, total, spread, ends, VECTOR, True)
                 total, key = tl.where((key == next_key)[:, None], total + term, term), next_key
     else:
         owners = tl.load(lengths)

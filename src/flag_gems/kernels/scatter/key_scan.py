@@ -86,13 +86,12 @@ def gems_sum_rows_by_key_kernel(
 ) -> None:
     """table[key, :] += alpha * the sum (or MEAN) of values[row, :], over the rows that have the key.
 
-    There are `length` rows, at most ITEMS * THREADS. `Rows` describes `keying` and `columns`. A key's row starts at
+    There are `length` rows, at most ITEMS * THREADS. `Rows` describes `columns`. A key's row starts at
     key * unit. With FRESH the table's old values count as 0. A group of LANES threads reads one row at a time.
     """
     GROUPS: tl.constexpr = THREADS // LANES
     vectors_a_row, column_sizes, columns_in_table, columns_in_values = columns
-    row_sizes, strides, _lookups, _no_key, _skipped = keying
-    rows_in_values = strides[1]
+    row_sizes, rows_in_values = keying.sizes, keying.strides.in_values
     strips = tl.cdiv(vectors_a_row, LANES)
     own_key, first_column = tl.program_id(0) // strips, tl.program_id(0) % strips * LANES
     thread = tl.arange(0, THREADS)

@@ -39,7 +39,7 @@ def plan_late_sums(
         max_offset=maximum(table.span, most * width),
         num_warps=THREADS // hardware(table.device).warp_size,
         table=table.pointer,
-        late=tuple(late),
+        late=late,
         alpha=alpha,
         vectors_a_row=width // vector,
         THREADS=THREADS,

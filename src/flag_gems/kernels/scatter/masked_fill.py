@@ -31,8 +31,8 @@ def plan_fill(table: Operand, mask: Operand, bits: Int64) -> None:
         table=table.pointer.cast(BITS[table.dtype.itemsize]),
         mask=mask.pointer.cast(torch.int8),
         bits=bits,
-        table_strides=tiling.strides[0],
-        mask_strides=tiling.strides[-1],
+        table_strides=tiling.strides.in_table,
+        mask_strides=tiling.strides.in_indices[0] if by_row else tiling.strides.in_values,
         BY_ROW=by_row,
         **tiling.arguments,
     )

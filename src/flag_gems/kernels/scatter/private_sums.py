@@ -8,7 +8,7 @@ rounds the terms to a grid so far below it that every partial sum is exact in fp
 """
 
 import math
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import triton
 import triton.language as tl
@@ -19,11 +19,11 @@ from ...runtime.operand import VECTOR_BYTES
 from ...runtime.plan import Int64
 from ...runtime.sizes import ceil_div, floor_pow2, maximum, minimum
 from ...runtime.tracing import launch
-from ..common.access import Access, Axis, coalesce, offset_of, strides_of, vectorize
+from ..common.access import Access, Axis, Strides, coalesce, offset_of, strides_of, vectorize
 from ..common.dtypes import computed_in, from_bits
 from ..common.pdl import chained, follow_primary
 from ..common.reductions import divide
-from ..common.tiling import SECTOR_BYTES, digits_of, radices
+from ..common.tiling import SECTOR_BYTES, Radices, digits_of, radices
 from .write import has_vector_atomics, may_stall
 
 DEPTH = 2  # terms that a thread loads ahead
@@ -74,8 +74,12 @@ def rereads_memory(access: Access, tile: Tile, card: Hardware) -> bool:
     """Whether the values or the index are fast along an axis that a tile leaves out, and too large for the cache."""
     spanned = [tile.along, *_leading(tile.inner, tile.strip), *_leading(tile.outer, tile.lines)]
     whole = [tile.along, *tile.inner, *tile.outer]
-    for operand, dtype in (1, access.table.dtype), (2, access.indices[0].pointer.dtype):
-        strides, in_tile = strides_of(whole)[operand], [stride for stride in strides_of(spanned)[operand] if stride]
+    of_whole, of_tile = strides_of(whole), strides_of(spanned)
+    for dtype, strides, in_spanned in (
+        (access.table.dtype, of_whole.in_values, of_tile.in_values),
+        (access.indices[0].pointer.dtype, of_whole.in_indices[0], of_tile.in_indices[0]),
+    ):
+        in_tile = [stride for stride in in_spanned if stride]
         elements = math.prod([axis.size for axis, stride in zip(whole, strides, strict=True) if stride])
         is_large = elements * dtype.itemsize > card.cache_bytes
         if is_large and in_tile and minimum(*in_tile) > minimum(*filter(None, strides)):
@@ -194,9 +198,16 @@ def plan_private_sums(access: Access, alpha: Int64 | None = None, mean: bool = F
     )
 
 
-def _side(axes: list[Axis]) -> tuple[Any, ...]:
+class _Side(NamedTuple):
+    """The digits of a line's or a column's number."""
+
+    radices: Radices
+    strides: Strides
+
+
+def _side(axes: list[Axis]) -> _Side:
     axes = axes or [Axis(1, 0, 0, (0,))]
-    return radices([axis.size for axis in axes]), strides_of(axes)
+    return _Side(radices([axis.size for axis in axes]), strides_of(axes))
 
 
 @triton.jit
@@ -224,26 +235,26 @@ def gems_private_sums_kernel(
     """table[line, b, column] += alpha * the sum of values[line, j, column] over the j with index[line, j, column] == b.
 
     With MEAN it is then divided by its terms. `plan_private_sums` describes OLD. `grid` has the radices of a program's
-    (strip, lines, copy), and `tile` those of a thread's (column, lane, line). `outer` and `inner` have the radices of a
-    line's and a column's number, and their strides in table, values and index. A copy takes a `share` of `count` j.
+    (strip, lines, copy), and `tile` those of a thread's (column, lane, line). `outer` numbers the lines, and `inner`
+    the columns. A copy takes a `share` of `count` j.
     With `headroom`, the bits that a sum may outgrow its largest term by, sums are exact.
     """
     SUM: tl.constexpr = tl.float32 if table.dtype.element_ty.primitive_bitwidth == 16 else table.dtype.element_ty
     SLOT: tl.constexpr = SUM if headroom is None else tl.float64
     COUNTS: tl.constexpr = MEAN or OLD == "dropped"
     count, share, values_step, index_step = along
-    bound, table_step = lookup
-    strip, lanes, lines = tile[0][0], tile[1][0], tile[2][0]
+    bound, table_step = lookup.bound, lookup.step
+    strip, lanes, lines = tile.leading[0].size, tile.leading[1].size, tile.last
     # A thread keeps one line and one column, so that it finds their offsets once.
     item = tl.arange(0, THREADS * DEPTH)
     program, _in_grid = digits_of(tl.program_id(0).to(count.dtype), grid)
     thread, live = digits_of((item % THREADS).to(count.dtype), tile)
-    column, in_columns = digits_of(program[0] * strip + thread[0], inner[0])
-    line, in_lines = digits_of(program[1] * lines + thread[2], outer[0])
+    column, in_columns = digits_of(program[0] * strip + thread[0], inner.radices)
+    line, in_lines = digits_of(program[1] * lines + thread[2], outer.radices)
     live &= in_columns & in_lines
-    table += offset_of(line, outer[1][0]) + offset_of(column, inner[1][0])
-    values += offset_of(line, outer[1][1]) + offset_of(column, inner[1][1])
-    index += offset_of(line, outer[1][2]) + offset_of(column, inner[1][2])
+    table += offset_of(line, outer.strides.in_table) + offset_of(column, inner.strides.in_table)
+    values += offset_of(line, outer.strides.in_values) + offset_of(column, inner.strides.in_values)
+    index += offset_of(line, outer.strides.in_indices[0]) + offset_of(column, inner.strides.in_indices[0])
     lane, first_slot = thread[1] + item // THREADS * lanes, thread[2] * bound * strip + thread[0]
     first_j, last_j = program[2] * share, tl.minimum(count, (program[2] + 1) * share)
     shared, slots = smem.base(smem_bytes), lines * bound * strip

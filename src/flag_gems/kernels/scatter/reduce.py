@@ -7,13 +7,13 @@ import triton
 import triton.language as tl
 
 from ...runtime.plan import Int64
-from ...runtime.tracing import INT32_LIMIT, launch, scalar_bits
+from ...runtime.tracing import INT32_LIMIT, forced_choice, launch, note_choice, scalar_bits
 from ..common.access import Access, Axis, Index, offset_of, vectors
 from ..common.pdl import chained, follow_primary
 from ..common.reductions import divide, starting_value
 from ..common.tiling import tile, tile_position
 from ..sort.rows import Rows
-from .dense_twin import zeroed_twin
+from .accumulator import zeroed_accumulator
 from .private_sums import is_exact, plan_private_sums, private_sums_pay
 from .segmented_reduce import plan_segmented_reduce
 from .strategies import choose_strategy, sorting_pays_for_means
@@ -40,9 +40,12 @@ def plan_reduce(reduction: Reduction, access: Access, deterministic: bool) -> No
     exact = is_exact(access, mean)
     sorts = choose_strategy(access, reduce, deterministic or exact) == "sorted"
     sorts = sorts and (dtype.is_floating_point or not mean)
-    if reduce == "add" and (exact or not sorts) and private_sums_pay(access, mean, reduction.old):
+    is_free = not forced_choice("strategy")
+    if is_free and reduce == "add" and (exact or not sorts) and private_sums_pay(access, mean, reduction.old):
+        note_choice("strategy", "private")
         return plan_private_sums(access, mean=mean, old=reduction.old)
-    if sorts or (mean and dtype.is_floating_point and sorting_pays_for_means(access)):
+    if sorts or (is_free and mean and dtype.is_floating_point and sorting_pays_for_means(access)):
+        note_choice("strategy", "sorted")
         return plan_segmented_reduce(Rows.of(access), reduce, mean=mean, include_self=include_self)
     if not include_self:
         plan_fill_by_index(access.with_scalar(scalar_bits(starting_value(reduce, dtype), dtype)))
@@ -56,7 +59,7 @@ def _plan_average(access: Access, include_self: bool) -> None:
     table, padding = access.table, Axis(1, 0, 0, (0,))
     by_row = access._replace(axes=tuple([axis for axis in access.axes if not axis.is_column] or [padding]))
     dtype = torch.int32 if access.positions < INT32_LIMIT else torch.int64
-    counting, pairs = zeroed_twin(by_row.with_scalar(Int64(1)), dtype)
+    counting, pairs = zeroed_accumulator(by_row.with_scalar(Int64(1)), dtype)
     plan_write(counting, "add", pdl_dependent=True)
 
     # The counts are read as an index is: one for each row.
@@ -69,8 +72,8 @@ def _plan_average(access: Access, include_self: bool) -> None:
         max_offset=access.max_offset,
         table=table.pointer,
         counts=counts.pointer,
-        table_strides=tiling.strides[0],
-        count_strides=tiling.strides[-1],
+        table_strides=tiling.strides.in_table,
+        count_strides=tiling.strides.in_indices[0],
         OWN_TERMS=int(include_self),
         **tiling.arguments,
         **chained(table.device),

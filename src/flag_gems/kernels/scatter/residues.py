@@ -65,7 +65,7 @@ def plan_adding_residues(access: Access, residues: Residues) -> None:
         programs_for(access.positions, access.table),
         max_offset=0,
         num_warps=THREADS // hardware(access.table.device).warp_size,
-        late=tuple(late),
+        late=late,
         slots=residues.slots,
         PTX=hardware(access.table.device).has_ptx,
         THREADS=THREADS,

@@ -39,7 +39,8 @@ class RowGather(NamedTuple):
 @triton.jit
 def gather_rows(
     values: tl.tensor,
-    sources: tl.tuple,
+    rows: tl.tensor,
+    row_stride: tl.tensor,
     gather: tl.tuple,
     place: tl.tuple,
     spread: tl.tuple,
@@ -47,21 +48,21 @@ def gather_rows(
     VECTOR: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> tl.tensor:
-    """Terms, as from `load_columns`. `values` points at them, and `sources` begins with its rows and their stride.
+    """Terms, as from `load_columns`. `values` points at a matrix with that many `rows`.
 
     `place` has the rows' numbers, their keys, the table's width and the columns in vectors.
     """
     via, divisors, weights, heads, ties = gather
     row, key, width, column = place
     number = tl.load(via + row, mask=mask, other=0).to(row.dtype)
-    mask &= (number >= 0) & (number < sources[0][0])
+    mask &= (number >= 0) & (number < rows)
     weight = row if heads is None else row * heads[0] + column // heads[1]
     starts = number * width + column * VECTOR, key * width + column * VECTOR
     if values.dtype.element_ty.is_int():
         item = tl.where(are_tied(ties, starts, weight, mask, VECTOR, True), row.to(tl.int32)[:, None], 2**31 - 1)
     else:
-        item = widen(load_columns(values + number * sources[1][0], spread, mask, VECTOR, PARTS))
-        if ties[0] is not None:  # a product, so that an infinite gradient gives NaN as in native
+        item = widen(load_columns(values + number * row_stride, spread, mask, VECTOR, PARTS))
+        if ties[0] is not None:  # a product, so that an infinite gradient gives NaN as in PyTorch
             item *= are_tied(ties, starts, weight, mask, VECTOR, False).to(item.dtype)
     if divisors is not None:
         item = divide(item, tl.load(divisors + number, mask=mask, other=1)[:, None])

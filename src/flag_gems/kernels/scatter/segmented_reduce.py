@@ -18,7 +18,7 @@ from ...runtime.sizes import ceil_div, ceil_pow2, maximum, minimum
 from ...runtime.tracing import launch, workspace
 from ..common.access import offset_of, strides_of, unravel
 from ..common.columns import load_columns, parts_for, store_columns
-from ..common.dtypes import computed_in, from_bits, widen
+from ..common.dtypes import Bias, computed_in, from_bits, widen
 from ..common.pdl import chained, follow_primary
 from ..common.reductions import combine, divide, identity
 from ..common.tiling import SECTOR_BYTES
@@ -38,7 +38,7 @@ STEPS_A_LANE = 4  # a narrow thread group uses its cache lines over several step
 FINAL_STEPS = 16  # up to here, one chunk takes less time than a second launch
 RESIDENT = 3  # programs whose registers fit an SM
 WAVES = 4  # of programs, from which the last one's idle SMs cost little
-WORKSPACE_BYTES_A_ROW = 24  # with the sort's 16, no more than native's sort takes
+WORKSPACE_BYTES_A_ROW = 24  # with the sort's 16, no more than PyTorch's sort takes
 
 
 class Split(NamedTuple):
@@ -97,7 +97,7 @@ def plan_segmented_reduce(
     gather: RowGather | None = None,
     sorted_keys: Pointer | None = None,
     order: Pointer | None = None,
-    bias: tuple[Pointer, Int64] | None = None,
+    bias: Bias | None = None,
 ) -> None:
     """With `mean` each sum is divided by the number of its terms. Without `include_self`, the table's value is none.
 
@@ -108,7 +108,7 @@ def plan_segmented_reduce(
     access, width, where = rows.access, rows.width, rows.access.table.device
     table, values = access.cast(access.table.dtype if reduce else BITS[access.table.dtype.itemsize])
     vectors_a_row, sizes, in_table, in_values = rows.column_axes
-    sources = (tuple([axis.size for axis in rows.axes]), strides_of(rows.axes)[1], in_values)
+    sources = (tuple([axis.size for axis in rows.axes]), strides_of(rows.axes).in_values, in_values)
     max_offset = maximum(access.max_offset, gather.max_offset if gather else 0)
     if gather:
         sources = (gather.values.shape[:1], gather.values.strides[:1], in_values)
@@ -204,7 +204,7 @@ def gems_segmented_reduce_kernel(
     in_row, spread = (column < vectors_a_row) & (group < groups), ((vectors_a_row - column) * VECTOR, lanes * VECTOR, 1)
     in_table = offset_of(unravel(column, column_sizes), columns_in_table)
     table += in_table
-    olds = table if bias is None else bias[0] + in_table
+    olds = table if bias is None else bias.matrix + in_table
     values += offset_of(unravel(column, column_sizes), columns_in_values)
     chunk_start = chunk * groups * steps
     start = chunk_start + group * steps
@@ -228,7 +228,10 @@ def gems_segmented_reduce_kernel(
                 source = values + offset_of(unravel(row, row_sizes), rows_in_values)
                 item = load_columns(source, spread, wanted, VECTOR, PARTS, EVICTION)
             else:
-                item = gather_rows(values, sources, gather, (row, key, unit, column), spread, wanted, VECTOR, PARTS)
+                gathered = row, key, unit, column
+                item = gather_rows(
+                    values, row_sizes[0], rows_in_values[0], gather, gathered, spread, wanted, VECTOR, PARTS
+                )
             held = tl.load(keys + length + place, mask=wanted).to(length.dtype) if HAS_COUNTS else 1
             finishes = wanted & (key != next_key) & (key != first_key)
             old = _load_old(olds + key * unit, spread, bias, finishes, REDUCE, FRESH, VECTOR, PARTS)
@@ -320,7 +323,7 @@ def _load_old(
     else:
         old = load_columns(starts, spread, mask, VECTOR, PARTS)
     if bias is not None:
-        old = widen(old) * from_bits(bias[1], widen(old).dtype)
+        old = widen(old) * from_bits(bias.factor, widen(old).dtype)
     return old
 
 
@@ -337,7 +340,7 @@ def _new_value(
 ) -> tl.tensor:
     if alpha is not None:
         total *= from_bits(alpha, total.dtype)
-    if not FRESH or REDUCE == "add":  # a sum starts at 0.0, as in native
+    if not FRESH or REDUCE == "add":  # a sum starts at 0.0, as in PyTorch
         total = combine(widen(old), total, REDUCE)
     if MEAN:  # dividing 0 takes a slow path, which unfinished sums are spared
         total = divide(tl.where(mask[:, None], total, 1), (terms if FRESH else terms + 1)[:, None])

@@ -6,19 +6,24 @@ docs/architecture.md explains it.
 import torch
 
 from ...runtime.device import hardware
+from ...runtime.fallback import final
 from ...runtime.operand import VECTOR_BYTES
 from ...runtime.sizes import maximum
+from ...runtime.tracing import forced_choice
 from ..common.access import Access
-from ..common.dtypes import MOST_ROUNDINGS
+from ..common.dtypes import MOST_ROUNDINGS, rounds
 from ..common.tiling import THREADS
 from ..sort.choice import most_rows_by_rank
 from ..sort.rows import Rows
 from .grouped_sums import bytes_for_keys
 from .merged_sums import MANY_TERMS, is_small, tile_merged
-from .private_sums import private_sums_pay
+from .private_sums import choose_tile, private_sums_pay
 from .residues import MOST_TERMS
 from .winners import winners_pay
 from .write import has_atomic_add, has_vector_atomics, may_stall
+
+# "tiles" serves only sums into a new tensor, and fresh_sums.py chooses it.
+STRATEGIES = "atomic", "winners", "sorted", "grouped", "private", "widened", "merged", "compensated", "tiles"
 
 CROWDED = 64  # terms for each destination, on average
 WIDE_ROW_BYTES, LARGE_BYTES = 128, 32 << 20  # from here on, a sort costs less than skewed indices cost atomics
@@ -28,7 +33,7 @@ FEW_REPEATS = 8  # up to here, owners can sum nearly all evenly spread rows
 GROUPED_ROW_BYTES = 64, 64 << 10  # narrower rows do not repay a ticket, and one program must zero a busy row's sums
 LONG_ROW_BYTES = 1024  # from here on, the queue at a busy row ends about when the other rows do
 LARGE_GROUPED_BYTES = 256 << 20  # beyond, a sort adds little, and bears skew better
-SMALL_TWIN = 16  # a twin of up to this share of the L2 cache costs little more than its launches
+SMALL_ACCUMULATOR = 16  # an accumulator of up to this share of the L2 cache costs little more than its launches
 MOST_LISTED = 1 << 25  # terms with a shared index, each of which needs room in the list of residues
 
 
@@ -42,7 +47,9 @@ def shares_one_index(access: Access) -> bool:
 
 
 def choose_strategy(access: Access, reduce: str | None, deterministic: bool) -> str:
-    """One of "atomic", "winners", "sorted", "grouped", "private", "widened", "merged" and "compensated"."""
+    """One of STRATEGIES."""
+    if forced := forced_choice("strategy"):
+        return check_possible(forced, access, reduce)
     dtype = access.table.dtype
     if reduce is None:
         return "winners" if winners_pay(access) else "sorted" if deterministic else "atomic"
@@ -64,20 +71,43 @@ def choose_strategy(access: Access, reduce: str | None, deterministic: bool) -> 
     return "widened" if has_swap_loops and access.positions >= access.destinations else "atomic"
 
 
+def check_possible(strategy: str, access: Access, reduce: str | None) -> str:
+    """For a forced one, which may be slow, or round more often than the rule would allow."""
+    dtype = access.table.dtype
+    adds = reduce == "add" and dtype != torch.bool
+    possible = {
+        "atomic": True,
+        "winners": reduce is None,
+        "sorted": reduce is None or dtype != torch.bool,
+        "grouped": adds and _can_group(access),
+        "private": adds and choose_tile(access, False, "kept") is not None,
+        "widened": adds and dtype.itemsize <= 2,
+        "merged": adds and rounds(dtype) and tile_merged(access) is not None,
+        "compensated": adds and rounds(dtype) and _can_list(access),
+    }
+    if not possible.get(strategy):
+        others = ", ".join(filter(possible.get, possible))
+        raise final(ValueError(f"The strategy {strategy!r} cannot run this call on this device. These can: {others}"))
+    return strategy
+
+
+def _can_list(access: Access) -> bool:
+    return has_atomic_add(access) and access.positions <= (MOST_TERMS if access.width == 1 else MOST_LISTED)
+
+
 def _choose_without_stalls(access: Access) -> str:
     """The least costly way to keep a 16-bit sum's roundings few."""
     merged = tile_merged(access)
     cached = hardware(access.table.device).cache_bytes // torch.float32.itemsize
     if merged and merged.steps == 1 and is_small(access):
         return "merged"
-    if access.destinations <= cached // SMALL_TWIN or access.positions >= FEW_REPEATS * access.destinations:
+    if access.destinations <= cached // SMALL_ACCUMULATOR or access.positions >= FEW_REPEATS * access.destinations:
         return "widened"
     if _can_group(access):
         return "grouped"
     if merged and merged.threads == THREADS:
         return "merged"
-    most_listed = MOST_TERMS if access.width == 1 else MOST_LISTED
-    can_list = has_atomic_add(access) and access.positions <= most_listed and not _has_rows(access)
+    can_list = _can_list(access) and not _has_rows(access)
     if can_list and shares_one_index(access) and access.positions >= MANY_TERMS:
         return "compensated"
     if merged:

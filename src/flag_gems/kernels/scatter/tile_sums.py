@@ -16,7 +16,7 @@ from ...runtime.compat import smem
 from ...runtime.device import Hardware
 from ...runtime.operand import VECTOR_BYTES, Pointer
 from ...runtime.sizes import ceil_div, ceil_pow2, maximum, minimum
-from ...runtime.tracing import launch
+from ...runtime.tracing import launch, note_choice
 from ..common.access import Access, Axis, vectors
 from ..common.atomics import add_atomically
 from ..common.dtypes import widen
@@ -142,6 +142,7 @@ def fusing_pays(sums: Sums, tile: Tile, card: Hardware) -> bool:
 
 def plan_tile_sums(sums: Sums, tile: Tile, out: Pointer) -> None:
     """`out` must be aligned."""
+    note_choice("strategy", "tiles")
     access, dim, columns = sums.access, sums.dim, sums.columns
     along, vector, in_strips = access.axes[dim], VECTOR_BYTES // sums.dtype.itemsize, columns > tile.strip
     strip_bits = tile.strip.bit_length() - 1

@@ -7,10 +7,10 @@ import torch
 from ...runtime.operand import Operand
 from ...runtime.plan import Int64
 from ...runtime.scalars import BITS
-from ...runtime.tracing import invoke, new
+from ...runtime.tracing import forced_choice, invoke, new, note_choice
 from ..common.access import Access
 from ..sort.rows import Rows
-from .dense_twin import plan_fold, zeroed_twin
+from .accumulator import plan_fold, zeroed_accumulator
 from .grouped_sums import plan_grouped_sums
 from .key_scan import plan_key_scan, scanning_pays
 from .merged_sums import tile_merged
@@ -35,7 +35,7 @@ def plan_update(
     """As `plan_write`. With `deterministic`, results repeat bit for bit and the last write wins."""
     if isinstance(access.values, Int64):
         return plan_update_with_scalar(access, reduce, deterministic)
-    strategy = choose_strategy(access, reduce, deterministic)
+    note_choice("strategy", strategy := choose_strategy(access, reduce, deterministic))
     if strategy == "sorted" and alpha is None and needs_no_order(access):
         plan_write(access, reduce, unique=True)
     elif strategy == "sorted":
@@ -57,16 +57,18 @@ def plan_update(
 
 
 def plan_widened_sums(access: Access, alpha: Int64 | None, fresh: bool = False) -> None:
-    """Sums in a 32-bit twin of the destinations. Only these two kernels take values narrower than their table.
+    """Sums in a 32-bit accumulator of the destinations. Only these two kernels take values narrower than their table.
 
     The destinations of a `fresh` table are written, and not read.
     """
-    twin, pairs = zeroed_twin(access, torch.float32 if access.table.dtype.is_floating_point else torch.int32)
-    if private_sums_pay(twin):
-        plan_private_sums(twin)
+    accumulator, pairs = zeroed_accumulator(
+        access, torch.float32 if access.table.dtype.is_floating_point else torch.int32
+    )
+    if private_sums_pay(accumulator):
+        plan_private_sums(accumulator)
     else:
-        plan_write(twin, "add", pdl_dependent=True)
-    plan_fold(access.table, twin.table, pairs, alpha, fresh)
+        plan_write(accumulator, "add", pdl_dependent=True)
+    plan_fold(access.table, accumulator.table, pairs, alpha, fresh)
 
 
 def plan_compensated_sums(access: Access, alpha: Int64 | None) -> None:
@@ -84,7 +86,13 @@ def plan_compensated_sums(access: Access, alpha: Int64 | None) -> None:
 
 def plan_in_order(rows: Rows, reduce: str | None, alpha: Int64 | None = None, mean: bool = False) -> None:
     """The "sorted" strategy, with the arguments of `plan_segmented_reduce`. Small sums get by without the sort."""
-    if reduce == "add" and rows.access.table.dtype.is_floating_point and scanning_pays(rows):
+    if (
+        reduce == "add"
+        and rows.access.table.dtype.is_floating_point
+        and scanning_pays(rows)
+        and not forced_choice("sort")
+    ):
+        note_choice("sort", "scan")
         return plan_key_scan(rows, alpha, mean)
     return plan_segmented_reduce(rows, reduce, alpha, mean)
 

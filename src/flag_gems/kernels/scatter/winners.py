@@ -59,7 +59,7 @@ def plan_winners(rows: Rows) -> None:
     )
 
     # The winners are read as an index is. Its step keeps vectors no wider than the rows' offsets allow.
-    in_rows = strides_of(rows.axes)[1]
+    in_rows = strides_of(rows.axes).in_values
     columns = [axis._replace(indices=(0,)) for axis in access.axes if axis.is_column]
     space = (Axis(rows.no_key, rows.unit, 0, (1,)), *columns)
     tiling = tile(Access(access.table, access.values, space, (Index(winners, 1, step=rows.vector),)))
@@ -72,7 +72,8 @@ def plan_winners(rows: Rows) -> None:
         values=values,
         winners=winners,
         strides=tiling.strides,
-        rows=(radices([axis.size for axis in rows.axes]), in_rows),
+        row_radices=radices([axis.size for axis in rows.axes]),
+        row_strides=in_rows,
         **tiling.arguments,
         **chained(where),
     )
@@ -89,7 +90,7 @@ def gems_find_winners_kernel(
     USE_PDL: tl.constexpr,
     OPERATOR: tl.constexpr,
 ) -> None:
-    """winners[key] = 1 + the last of `length` rows that has the key. It starts at 0. `Rows` describes `keying`.
+    """winners[key] = 1 + the last of `length` rows that has the key. It starts at 0.
 
     The last rows go first, so that most of the others find a later one there and need no atomic.
     """
@@ -110,7 +111,8 @@ def gems_write_winners_kernel(
     winners: tl.tensor,
     tiles: tl.tuple,
     strides: tl.tuple,
-    rows: tl.tuple,
+    row_radices: tl.tuple,
+    row_strides: tl.tuple,
     BLOCK: tl.constexpr,
     THREADS: tl.constexpr,
     VECTOR: tl.constexpr,
@@ -118,15 +120,17 @@ def gems_write_winners_kernel(
 ) -> None:
     """table[key, c] = values[winners[key] - 1, c], where winners[key] > 0. `values` may be a scalar's bits.
 
-    The iteration space is [keys, columns]; see tiling.py. `rows` has the radices of a row's number, and their strides.
+    The iteration space is [keys, columns]; see tiling.py.
     """
     position, live = tile_position(tiles, BLOCK, THREADS)
     follow_primary(USE_PDL)
-    winner = tl.load(winners + offset_of(position, strides[2]), mask=live, other=0).to(strides[0][0].dtype)
+    winner = tl.load(winners + offset_of(position, strides.in_indices[0]), mask=live, other=0).to(
+        strides.in_table[0].dtype
+    )
     if values.dtype.is_ptr():
-        row, _inside = digits_of(winner - 1, rows[0])
-        source = vectors(values + offset_of(row, rows[1]) + offset_of(position, strides[1]), VECTOR)
+        row, _inside = digits_of(winner - 1, row_radices)
+        source = vectors(values + offset_of(row, row_strides) + offset_of(position, strides.in_values), VECTOR)
         found = tl.load(source, mask=(winner > 0)[:, None])
     else:
         found = from_bits(values, table.dtype.element_ty)
-    tl.store(vectors(table + offset_of(position, strides[0]), VECTOR), found, mask=(winner > 0)[:, None])
+    tl.store(vectors(table + offset_of(position, strides.in_table), VECTOR), found, mask=(winner > 0)[:, None])

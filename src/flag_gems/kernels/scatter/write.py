@@ -10,12 +10,12 @@ import triton.language as tl
 from ...runtime.device import hardware
 from ...runtime.plan import Int64
 from ...runtime.scalars import BITS
-from ...runtime.sizes import floor_pow2, less, maximum, minimum
+from ...runtime.sizes import all_of, floor_pow2, less, maximum, minimum, where
 from ...runtime.tracing import launch
 from ..common.access import Access, assert_in_bounds, look_up, offset_of, vectors, walking_order
 from ..common.atomics import add_atomically, update_by_swapping, update_extreme
 from ..common.dtypes import MOST_ROUNDINGS, from_bits, rounds, widen
-from ..common.duplicates import SLOTS_A_LANE, merge_duplicates, sum_duplicates
+from ..common.duplicates import SLOTS_A_LANE, Merging, merge_duplicates, sum_duplicates
 from ..common.pdl import launch_dependents, wait_for_primary
 from ..common.reductions import combine
 from ..common.tiling import CACHE_SHARE, MOST_LINES, SMALL, STEPS, THREADS, Tiling, tile, tile_position
@@ -74,7 +74,9 @@ def plan_write(
         strides=tiling.strides,
         lookups=tiling.lookups,
         span=access.table.span if method == "add" and dtype.itemsize == 2 else None,
-        merges=(nearness(access, method, tiling), few_duplicates(access, method, tiling)) if merges else None,
+        merges=Merging(merge_distance(access, method, tiling), few_duplicates(access, method, tiling))
+        if merges
+        else None,
         residues=residues and residues[:-2],
         counts=residues and residues.counts,
         pardons=residues and residues.pardons,
@@ -91,7 +93,7 @@ def plan_write(
 def choose_strip(cached: int, dtype: torch.dtype) -> int:
     """`cached` columns fit their share of the cache. A strip that far overflows it would only crowd hot rows."""
     strip = maximum(floor_pow2(cached), STRIP_BYTES // dtype.itemsize)
-    return strip * less(strip, 2 * cached + 1)
+    return where(less(2 * cached, strip), 0, strip)
 
 
 def may_stall(access: Access) -> bool:
@@ -125,16 +127,19 @@ def _between_picks(access: Access) -> int:
     return math.prod([axis.size for axis in takewhile(lambda axis: axis.table, walking_order(access))])
 
 
-def nearness(access: Access, method: str, tiling: Tiling) -> int:
-    """As `merge_duplicates` takes it, or 0 for no merging.
+def merge_distance(access: Access, method: str, tiling: Tiling) -> int:
+    """As `Merging` has it, or 0 for no merging.
 
     A thread's steps lie far apart, so only a hot index is in two of them. Short runs of a sorted one are left alone.
     """
     if method == "swap":
         return less(1, access.picks)
-    has_short_runs = less(access.positions, LONG_RUN * access.destinations) * (tiling.steps > 1)
-    has_short_runs *= less(NARROWEST, minimum(_between_picks(access), access.width))
-    return less(FEW_PICKS, access.picks) * (1 + has_short_runs * (THREADS - 1))
+    has_short_runs = all_of(
+        tiling.steps > 1,
+        less(access.positions, LONG_RUN * access.destinations),
+        less(NARROWEST, minimum(_between_picks(access), access.width)),
+    )
+    return where(less(FEW_PICKS, access.picks), where(has_short_runs, THREADS, 1), 0)
 
 
 def few_duplicates(access: Access, method: str, tiling: Tiling) -> int:
@@ -192,7 +197,7 @@ def gems_write_by_index_kernel(
     if not values.dtype.is_ptr():
         rows = tl.broadcast_to(from_bits(values, DTYPE), [BLOCK, VECTOR])
     else:
-        source = vectors(values + offset_of(position, strides[1]), VECTOR)
+        source = vectors(values + offset_of(position, strides.in_values), VECTOR)
         rows = tl.load(source, mask=live[:, None], eviction_policy="evict_first")
     if alpha is not None:
         rows = widen(rows) * from_bits(alpha, widen(rows).dtype)
@@ -204,10 +209,10 @@ def gems_write_by_index_kernel(
     is_busy = True
     if counts is not None:
         wait_for_primary(USE_PDL)
-        frequent = is_frequent(counts, indices[0], position, strides[2], lookups[0][0], wanted)
+        frequent = is_frequent(counts, indices[0], position, strides.in_indices[0], lookups[0].bound, wanted)
         is_busy = tl.max(frequent.to(tl.int32)) > 0
     if merges is not None:  # noqa: SIM102 (the first condition is the compiler's)
-        if (merges[0] > 0) & is_busy:
+        if (merges.distance > 0) & is_busy:
             rows, wanted = merge_duplicates(in_table, rows, wanted, merges, REDUCE)
     if MERGES_ALL:
         rows, wanted = sum_duplicates(in_table, rows, wanted)

@@ -3,8 +3,9 @@
 import torch
 
 from ...runtime.device import Hardware, hardware
+from ...runtime.fallback import final
 from ...runtime.operand import Operand
-from ...runtime.tracing import invoke, new
+from ...runtime.tracing import forced_choice, invoke, new, note_choice
 from .radix_sort import SMEM_BYTES, plan_radix_sort
 from .rank_sort import plan_rank_sort
 from .rows import Rows, Sorted, plan_keys
@@ -23,11 +24,14 @@ def suits_radix_sort(length: int, card: Hardware) -> bool:
 def plan_sort(rows: Rows, into: Operand | None = None) -> Sorted:
     """The result lies in the workspace, or in `into`, which is as `Sorted.of` takes it."""
     card = hardware(rows.access.table.device)
-    if rows.length <= most_rows_by_rank(card):
-        return plan_rank_sort(rows, into)
-    if rows.key_dtype == torch.int32 and suits_radix_sort(rows.length, card):
-        return plan_radix_sort(rows, into)
-    return plan_torch_sort(rows, into)
+    has_radix_sort = card.smem_bytes >= SMEM_BYTES
+    if not (sort := forced_choice("sort")):
+        is_short = rows.length <= most_rows_by_rank(card)
+        sort = "rank" if is_short else "radix" if rows.key_dtype == torch.int32 and has_radix_sort else "torch"
+    elif sort == "radix" and not (rows.key_dtype == torch.int32 and has_radix_sort):
+        raise final(ValueError("The sort 'radix' needs keys of 32 bits, and an NVIDIA card's shared memory"))
+    note_choice("sort", sort)
+    return SORTS[sort](rows, into)
 
 
 def plan_torch_sort(rows: Rows, into: Operand | None = None) -> Sorted:
@@ -42,3 +46,6 @@ def plan_torch_sort(rows: Rows, into: Operand | None = None) -> Sorted:
     if dtype != torch.int64:
         invoke(torch.ops.aten.copy_.default, unsorted, order)
     return Sorted(keys.pointer, (order if dtype == torch.int64 else unsorted).pointer)
+
+
+SORTS = {"rank": plan_rank_sort, "radix": plan_radix_sort, "torch": plan_torch_sort}

@@ -83,7 +83,8 @@ def gems_list_edges_kernel(
     source = tl.load(sources + edge * stride, mask=leads, other=0)
     for k in tl.static_range(len(weights)):
         own = edge if heads is None else item + (edge - place) * heads
-        tl.store(weights[k][0] + item, tl.load(weights[k][1] + own, mask=live), mask=live)
+        copy, weight = weights[k]
+        tl.store(copy + item, tl.load(weight + own, mask=live), mask=live)
     valid = leads & (source >= 0) & (source < nodes)
     tl.store(via + place, tl.where(valid, source, -1), mask=leads)
     assert_in_bounds(leads, valid, OPERATOR)

@@ -68,7 +68,7 @@ def gems_rank_sort_kernel(
 ) -> None:
     """Sorts each `block` of rows by key: a row's place is the number of its block's rows that go before it.
 
-    out: [2, length], the keys and the row numbers. `Rows` describes `keying`. A program ranks OWN rows against OTHERS
+    out: [2, length], the keys and the row numbers. A program ranks OWN rows against OTHERS
     at a time. The programs after those zero `words` 16-bit words of the table, if one is given.
     """
     KEY: tl.constexpr = out.dtype.element_ty

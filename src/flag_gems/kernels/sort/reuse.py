@@ -47,7 +47,7 @@ def gems_renew_keys_kernel(
     BLOCK: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """keys[row] = the key of each of `length` rows, and stale[0] = 1 if that changes any. `Rows` describes `keying`."""
+    """keys[row] = the key of each of `length` rows, and stale[0] = 1 if that changes any."""
     row = tl.program_id(0).to(length.dtype) * BLOCK + tl.arange(0, BLOCK)
     live = row < length
     follow_primary(USE_PDL)

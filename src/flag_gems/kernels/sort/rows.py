@@ -13,6 +13,8 @@ from ...runtime.tracing import INT32_LIMIT, launch
 from ..common.access import (
     Access,
     Axis,
+    Lookup,
+    Strides,
     assert_in_bounds,
     coalesce,
     look_up,
@@ -37,6 +39,16 @@ class Sorted(NamedTuple):
     def of(cls, both: Operand) -> "Sorted":
         """`both` is contiguous, and its first two rows are these."""
         return cls(both.pointer, both.pointer + both.shape[1])
+
+
+class Keying(NamedTuple):
+    """How a kernel finds the key of a row. Offsets in the table are in units."""
+
+    sizes: tuple[int, ...]  # of the axes of a row's number
+    strides: Strides
+    lookups: tuple[Lookup, ...]
+    no_key: int
+    skipped: int | None
 
 
 class Rows(NamedTuple):
@@ -86,12 +98,11 @@ class Rows(NamedTuple):
         return self.width // self.vector, tuple([axis.size for axis in self.columns]), *strides_of(self.columns)[:2]
 
     @property
-    def keying(self) -> tuple[Any, ...]:
-        """The sizes of `axes`, the access's `strides` and `lookups` with the table in units, and two keys."""
+    def keying(self) -> Keying:
         sizes = tuple([axis.size for axis in self.axes])
         strides = strides_of([axis._replace(table=axis.table // self.unit) for axis in self.axes])
         lookups = tuple([index.lookup(self.unit) for index in self.access.indices])
-        return sizes, strides, lookups, self.no_key, self.skipped
+        return Keying(sizes, strides, lookups, self.no_key, self.skipped)
 
 
 def launch_on_rows(kernel: Any, programs: int, rows: Rows, /, **arguments: Any) -> None:
@@ -132,7 +143,7 @@ def gems_sort_keys_kernel(
     BLOCK: tl.constexpr,
     OPERATOR: tl.constexpr,
 ) -> None:
-    """keys[row] = the key of each of `length` rows. `Rows` describes `keying`.
+    """keys[row] = the key of each of `length` rows.
 
     The programs after those zero `words` 16-bit words of the table, if one is given. stale: see reuse.py.
     """
@@ -155,7 +166,7 @@ def keys_of(row: tl.tensor, live: tl.tensor, indices: tl.tuple, keying: tl.tuple
     key, valid = look_up(indices, unravel(row, sizes), live, strides, lookups, WRAP, "evict_first")
     counts = valid
     if skipped is not None:  # there is one index, which is the key; it is compared before it is cut to 32 bits
-        place = offset_of(unravel(row, sizes), strides[2])
+        place = offset_of(unravel(row, sizes), strides.in_indices[0])
         is_skipped = live & (tl.load(indices[0] + place, mask=live, other=0, eviction_policy="evict_first") == skipped)
         counts, valid = valid & ~is_skipped, valid | is_skipped
     return tl.where(counts, key, no_key), valid

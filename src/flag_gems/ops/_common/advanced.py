@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from ...kernels.common.access import Access, Axis, Index
-from ...runtime.fallback import UnsupportedError
+from ...runtime.fallback import UnsupportedError, rejected
 from ...runtime.operand import Operand, Pointer, broadcast_shape, clone_strides, contiguous_strides, strides_like
 from ...runtime.plan import Int64, Slot
 from ...runtime.tracing import RetryError, copied, invoke, new
@@ -19,22 +19,26 @@ MASK_DTYPES = (torch.bool, torch.uint8)
 def check_indices(inp: Operand, indices: Sequence[Operand | None], name: str = "index") -> None:
     given = [index for index in indices if index]
     if any(index.device != inp.device and index.device.type != "cpu" for index in given):
-        raise RuntimeError(
-            f"indices should be either on cpu or on the same device as the indexed tensor ({inp.device})"
+        raise rejected(
+            RuntimeError(f"indices should be either on cpu or on the same device as the indexed tensor ({inp.device})")
         )
     check_operands(name, inp)
     dim = 0
     for index in indices:
         is_mask = index is not None and index.dtype in MASK_DTYPES
         if index and not is_mask and index.dtype not in INDEX_DTYPES:
-            raise IndexError(f"tensors used as indices must be long, int, byte or bool tensors, not {index.dtype}")
+            raise rejected(
+                IndexError(f"tensors used as indices must be long, int, byte or bool tensors, not {index.dtype}")
+            )
         covered = len(index.shape) if index and is_mask else 1
         if dim + covered > len(inp.shape):
-            raise IndexError(f"too many indices for tensor of dimension {len(inp.shape)}")
+            raise rejected(IndexError(f"too many indices for tensor of dimension {len(inp.shape)}"))
         if index and is_mask and index.shape != inp.shape[dim : dim + covered]:
-            raise IndexError(
-                f"The shape of the mask {list(index.shape)} does not match the shape of the indexed tensor "
-                f"{list(inp.shape)} from dimension {dim}"
+            raise rejected(
+                IndexError(
+                    f"The shape of the mask {list(index.shape)} does not match the shape of the indexed tensor "
+                    f"{list(inp.shape)} from dimension {dim}"
+                )
             )
         if not covered:
             raise UnsupportedError("a 0-dim mask")
@@ -44,7 +48,7 @@ def check_indices(inp: Operand, indices: Sequence[Operand | None], name: str = "
 
 
 def as_positions(indices: Sequence[Operand | None], where: torch.device) -> list[Operand | None]:
-    """Integer indices on the device. Native waits for a mask's count, and for a copy from the host, too."""
+    """Integer indices on the device. PyTorch waits for a mask's count, and for a copy from the host, too."""
     if masks := [index for index in indices if index and index.dtype in MASK_DTYPES]:
         raise RetryError(*[(mask, _positions_in(mask)) for mask in masks])
     return [
@@ -74,7 +78,9 @@ class Selection(NamedTuple):
         shape = broadcast_shape(*[index.shape for index in given.values()])
         if shape is None:
             listed = ", ".join(str(list(index.shape)) for index in given.values())
-            raise IndexError(f"shape mismatch: indexing tensors could not be broadcast together with shapes {listed}")
+            raise rejected(
+                IndexError(f"shape mismatch: indexing tensors could not be broadcast together with shapes {listed}")
+            )
         for dim, index in given.items() if 0 not in shape else ():
             check_indexable("index", inp, dim, index, IndexError)
         strides = zip(*[broadcast_strides(index, shape) for index in given.values()], strict=True)
@@ -100,7 +106,7 @@ class Selection(NamedTuple):
         return new(self.shape, self.inp.dtype, self.inp.device, self.result_strides())
 
     def result_strides(self) -> tuple[int, ...]:
-        """Dense, with the axes in native's order: as in the input, or where that says nothing, as in the indices."""
+        """Dense, with the axes in PyTorch's order: as in the input, or where that says nothing, as in the indices."""
         shape, picked = self.shape, self.shape[self.picked]
         padded = (1,) * self.picked.start + picked + (1,) * (len(shape) - self.picked.stop)
         seen = [_view_strides(_strides_as_int64(index, picked), padded, self.picked) for index in self.given]
@@ -112,7 +118,7 @@ class Selection(NamedTuple):
 
 
 def _strides_as_int64(index: Operand, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Native expands an index and then converts it, which makes it dense."""
+    """PyTorch expands an index and then converts it, which makes it dense."""
     strides = list(broadcast_strides(index, shape))
     for axis in reversed(range(len(shape) - len(index.shape))):
         if shape[axis] == 1 and index.shape:

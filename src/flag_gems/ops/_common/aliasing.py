@@ -1,11 +1,11 @@
-"""What an operator may write to: native's rules on overlap, and `out=` tensors."""
+"""What an operator may write to: PyTorch's rules on overlap, and `out=` tensors."""
 
 import warnings
 from collections.abc import Sequence
 
 import torch
 
-from ...runtime.fallback import errors_are_final
+from ...runtime.fallback import rejected, rejections_are_final
 from ...runtime.operand import Operand, is_same_tensor, may_overlap
 from ...runtime.tracing import RetryError, copied, invoke
 
@@ -17,9 +17,11 @@ def is_expanded(operand: Operand) -> bool:
 
 def check_writable(target: Operand) -> None:
     if is_expanded(target):
-        raise RuntimeError(
-            "unsupported operation: more than one element of the written-to tensor refers to a single memory "
-            "location. Please clone() the tensor before performing the operation."
+        raise rejected(
+            RuntimeError(
+                "unsupported operation: more than one element of the written-to tensor refers to a single memory "
+                "location. Please clone() the tensor before performing the operation."
+            )
         )
 
 
@@ -30,27 +32,33 @@ def coincide(first: Operand, second: Operand) -> bool:
 
 
 def check_disjoint(target: Operand, source: Operand, may_coincide: bool = False) -> None:
-    """Refuses what native refuses. It too lets views with gaps pass, whose elements may interleave."""
+    """Refuses what PyTorch refuses. It too lets views with gaps pass, whose elements may interleave."""
     if not may_overlap(target, source) or (may_coincide and coincide(target, source)):
         return
     if is_same_tensor(target, source) or (target.is_dense and source.is_dense):
-        raise RuntimeError(
-            "unsupported operation: some elements of the input tensor and the written-to tensor refer to a single "
-            "memory location. Please clone() the tensor before performing the operation."
+        raise rejected(
+            RuntimeError(
+                "unsupported operation: some elements of the input tensor and the written-to tensor refer to a single "
+                "memory location. Please clone() the tensor before performing the operation."
+            )
         )
 
 
 def apart_from(target: Operand, source: Operand) -> Operand:
-    """`source`, or if it lies among the target's elements, native's error or else a copy that writes cannot reach."""
+    """`source`, or if it lies among the target's elements, PyTorch's error or else a copy that writes cannot reach."""
     check_disjoint(target, source)
     return copied(source) if may_overlap(target, source) else source
 
 
 def check_out(name: str, out: Operand, like: Operand) -> None:
     if out.dtype != like.dtype:
-        raise RuntimeError(f"{name}(): Expected out tensor to have dtype {like.dtype}, but got {out.dtype} instead")
+        raise rejected(
+            RuntimeError(f"{name}(): Expected out tensor to have dtype {like.dtype}, but got {out.dtype} instead")
+        )
     if out.device != like.device:
-        raise RuntimeError(f"{name}(): Expected out tensor to have device {like.device}, but got {out.device} instead")
+        raise rejected(
+            RuntimeError(f"{name}(): Expected out tensor to have device {like.device}, but got {out.device} instead")
+        )
     check_writable(out)
 
 
@@ -74,10 +82,10 @@ def prepare_out(
     shape: Sequence[int],
     like: Operand,
     inputs: Sequence[Operand],
-    twins: Sequence[Operand] = (),
+    may_be: Sequence[Operand] = (),
     strides: Sequence[int] | None = None,
 ) -> Operand:
-    """Checks an `out=` tensor and gives it `shape`. It may not overlap `inputs`, but may be one of `twins`.
+    """Checks an `out=` tensor and gives it `shape`. It may not overlap `inputs`, but `may_be` one of those.
 
     One of another shape gets `strides`, or becomes contiguous.
     Call it after all other checks, so that a bad call leaves `out` as it was.
@@ -86,11 +94,11 @@ def prepare_out(
     if out.shape == tuple(shape):
         for source in inputs:
             check_disjoint(out, source)
-        for source in twins:
+        for source in may_be:
             check_disjoint(out, source, may_coincide=True)
         return out
-    with errors_are_final():  # native resizes it first, and loses the input
-        for source in (*inputs, *twins):
+    with rejections_are_final():  # PyTorch resizes it first, and loses the input
+        for source in (*inputs, *may_be):
             check_disjoint(out, source)
     resize(out, shape)
     if strides:
@@ -102,5 +110,5 @@ def copy_for_update(name: str, inp: Operand, out: Operand | None, inputs: Sequen
     """The result of a functional form, before its update."""
     if out is None:
         return copied(inp)
-    invoke(torch.ops.aten.copy_.default, prepare_out(name, out, inp.shape, inp, inputs, twins=[inp]), inp)
+    invoke(torch.ops.aten.copy_.default, prepare_out(name, out, inp.shape, inp, inputs, may_be=[inp]), inp)
     return out

@@ -1,13 +1,12 @@
-"""Argument checks that operators share. Each raises the exception type that native raises."""
+"""Argument checks that operators share. Each raises the exception type that PyTorch raises."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from ...runtime.device import device
-from ...runtime.fallback import UnsupportedError, errors_are_final, note_rejection
+from ...runtime.fallback import UnsupportedError, final, rejected
 from ...runtime.operand import Operand, broadcast_shape
 from ...runtime.scalars import TYPE_NUMBERS
 from ...runtime.tracing import name_operator
@@ -38,7 +37,7 @@ def check_same_device(name: str, data: Any, *others: Any) -> None:
     for other in others:
         if other is not None and other.device != where:
             message = f"{name}(): Expected all tensors to be on the same device, but found {where} and {other.device}"
-            raise note_rejection(RuntimeError(message))
+            raise rejected(RuntimeError(message))
 
 
 def check_factor_types(name: str, values: Operand, dense: Sequence[Operand | None], pattern: Sequence[Operand]) -> None:
@@ -47,44 +46,50 @@ def check_factor_types(name: str, values: Operand, dense: Sequence[Operand | Non
         raise UnsupportedError(f"{values.dtype} data")
     for other in dense:
         if other and other.dtype != values.dtype:
-            raise RuntimeError(f"{name}(): Expected operands of one dtype, but got {values.dtype} and {other.dtype}")
+            raise rejected(
+                RuntimeError(f"{name}(): Expected operands of one dtype, but got {values.dtype} and {other.dtype}")
+            )
     check_operands(name, values, *dense, *pattern)
 
 
 def check_bias(name: str, bias: Operand | None, shape: tuple[int, ...]) -> None:
     if bias and broadcast_shape(bias.shape, shape) != shape:
-        raise RuntimeError(f"{name}(): input of shape {list(bias.shape)} cannot be broadcast to {list(shape)}")
+        raise rejected(
+            RuntimeError(f"{name}(): input of shape {list(bias.shape)} cannot be broadcast to {list(shape)}")
+        )
 
 
 def wrap_dim(dim: int, inp: Operand) -> int:
     rank = len(inp.shape) or 1
     if not -rank <= dim < rank:
-        raise IndexError(f"Dimension out of range (expected to be in range of [{-rank}, {rank - 1}], but got {dim})")
+        raise rejected(
+            IndexError(f"Dimension out of range (expected to be in range of [{-rank}, {rank - 1}], but got {dim})")
+        )
     return int(dim) % rank
 
 
 def check_index_dtype(name: str, index: Operand | torch.Tensor, error: type[Exception] = RuntimeError) -> None:
     if index.dtype not in INDEX_DTYPES:
-        raise error(f"{name}(): Expected dtype int32/int64 for index, but got {index.dtype}")
+        raise rejected(error(f"{name}(): Expected dtype int32/int64 for index, but got {index.dtype}"))
 
 
 def check_long_index(name: str, index: Operand, error: type[Exception] = RuntimeError) -> None:
     if index.dtype != torch.int64:
-        raise error(f"{name}(): Expected dtype int64 for index, but got {index.dtype}")
+        raise rejected(error(f"{name}(): Expected dtype int64 for index, but got {index.dtype}"))
 
 
 def check_indexable(name: str, inp: Operand, dim: int, index: Operand, error: type[Exception] = RuntimeError) -> None:
     if index.numel and inp.shape and not inp.shape[dim]:
-        would_assert = is_gpu(inp) and inp.shape.count(0) == 1  # with nothing to do, native may accept the call
-        with errors_are_final() if would_assert else contextlib.nullcontext():
-            raise error(f"{name}(): every index is out of bounds for dimension {dim} with size 0")
+        would_assert = is_gpu(inp) and inp.shape.count(0) == 1  # with nothing to do, PyTorch may accept the call
+        message = f"{name}(): every index is out of bounds for dimension {dim} with size 0"
+        raise (final if would_assert else rejected)(error(message))
 
 
 def is_gpu(operand: Operand) -> bool:
-    """Where native's kernels differ in what they accept or return, ours follow those of the device."""
+    """Where PyTorch's kernels differ in what they accept or return, ours follow those of the device."""
     return operand.device.type == "cuda"
 
 
 def wraps_negatives(target: Operand) -> bool:
-    """In deterministic mode on a GPU, native sends most writes and sums through `index_put_`, which wraps them."""
+    """In deterministic mode on a GPU, PyTorch sends most writes and sums through `index_put_`, which wraps them."""
     return is_gpu(target) and is_deterministic()

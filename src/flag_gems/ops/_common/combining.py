@@ -8,7 +8,7 @@ import torch
 from ...kernels.common.access import Access
 from ...kernels.scatter.reduce import Reduction, plan_reduce
 from ...kernels.scatter.update import plan_update
-from ...runtime.fallback import UnsupportedError
+from ...runtime.fallback import UnsupportedError, rejected
 from ...runtime.plan import Int64
 from .checks import is_deterministic
 
@@ -29,7 +29,7 @@ def plan_combining(access: Access, reduce: Reduce, alpha: Int64 | None = None) -
 
 def reduction_named(reduce: str, include_self: bool, dtype: torch.dtype) -> Reduce:
     if reduce not in KINDS:
-        raise RuntimeError(f"reduce argument must be either sum, prod, mean, amax or amin, got {reduce}")
+        raise rejected(RuntimeError(f"reduce argument must be either sum, prod, mean, amax or amin, got {reduce}"))
     if reduce == "mean" and dtype == torch.bool:
         raise UnsupportedError("a mean of torch.bool data")
     return functools.partial(plan_reduce, Reduction(KINDS[reduce], reduce == "mean", bool(include_self)))

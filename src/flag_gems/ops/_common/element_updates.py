@@ -1,6 +1,6 @@
 """What the scatter operators share: elements of a source, or a scalar, go where an index says."""
 
-from ...runtime.fallback import errors_are_final
+from ...runtime.fallback import final
 from ...runtime.operand import Operand
 from ...runtime.scalars import Number
 from ...runtime.tracing import scalar_bits
@@ -25,8 +25,8 @@ def update_elements(
     dim = wrap_dim(dim, inp)
     check_elements(name, inp, dim, index, source)
     if reduce not in (None, "add", "multiply") and not callable(reduce):
-        with errors_are_final():  # aten would only say that no overload takes it
-            raise RuntimeError(f"{name}(): reduce argument must be either add or multiply, but got {reduce!r}")
+        message = f"{name}(): reduce argument must be either add or multiply, but got {reduce!r}"
+        raise final(RuntimeError(message))  # aten would only say that no overload takes it
     values = src if isinstance(src, Operand) else scalar_bits(src if index.numel else 0, inp.dtype)
     target = inp if in_place else copy_for_update(name, inp, out, inputs=[index, source] if source else [index])
     check_writable(target)

@@ -1,15 +1,18 @@
 """What gather and scatter share: an index with one entry for each element, which replaces one coordinate."""
 
 from ...kernels.common.access import Access, Axis, Index
+from ...runtime.fallback import rejected
 from ...runtime.operand import Operand
 from ...runtime.plan import Int64
 from .checks import check_index_dtype, check_indexable
 
 
 def check_elements(name: str, inp: Operand, dim: int, index: Operand, src: Operand | None = None) -> None:
-    """`dim` is already wrapped. As in native, an empty index passes whatever its shape and dtype."""
+    """`dim` is already wrapped. As in PyTorch, an empty index passes whatever its shape and dtype."""
     if src is not None and src.dtype != inp.dtype:
-        raise RuntimeError(f"{name}(): Expected self.dtype to be equal to src.dtype, got {inp.dtype} and {src.dtype}")
+        raise rejected(
+            RuntimeError(f"{name}(): Expected self.dtype to be equal to src.dtype, got {inp.dtype} and {src.dtype}")
+        )
     if index.numel == 0:
         return
     check_index_dtype(name, index)
@@ -19,16 +22,20 @@ def check_elements(name: str, inp: Operand, dim: int, index: Operand, src: Opera
             continue
         limits = other.at_least_1d().shape
         if len(limits) != len(sizes):
-            raise RuntimeError(
-                f"{name}(): Index tensor must have the same number of dimensions as {role} tensor, "
-                f"got {list(index.shape)} and {list(other.shape)}"
+            raise rejected(
+                RuntimeError(
+                    f"{name}(): Index tensor must have the same number of dimensions as {role} tensor, "
+                    f"got {list(index.shape)} and {list(other.shape)}"
+                )
             )
         for axis, (size, limit) in enumerate(zip(sizes, limits, strict=True)):
             if size > limit and axis != free_dim:
                 exception = "" if free_dim is None else f" apart from dimension {dim}"
-                raise RuntimeError(
-                    f"{name}(): Size does not match at dimension {axis}: expected index {list(index.shape)} "
-                    f"to be no larger than {role} {list(other.shape)}{exception}"
+                raise rejected(
+                    RuntimeError(
+                        f"{name}(): Size does not match at dimension {axis}: expected index {list(index.shape)} "
+                        f"to be no larger than {role} {list(other.shape)}{exception}"
+                    )
                 )
     check_indexable(name, inp, dim, index)
 

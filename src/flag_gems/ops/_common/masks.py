@@ -2,6 +2,7 @@
 
 import torch
 
+from ...runtime.fallback import rejected
 from ...runtime.operand import VECTOR_BYTES, Operand, alignment_of, broadcast_shape
 from ...runtime.tracing import invoke, new
 from .advanced import broadcast_strides
@@ -12,11 +13,13 @@ def broadcast_with_mask(name: str, inp: Operand, mask: Operand, source: Operand 
     """`inp`, in the shape that it shares with the mask."""
     check_operands(name, inp, mask, source)
     if mask.dtype != torch.bool:
-        raise RuntimeError(f"{name}(): expected a boolean mask, but got {mask.dtype}")
+        raise rejected(RuntimeError(f"{name}(): expected a boolean mask, but got {mask.dtype}"))
     if source and source.dtype != inp.dtype:
-        raise RuntimeError(f"{name}(): expected tensors of one dtype, but got {inp.dtype} and {source.dtype}")
+        raise rejected(RuntimeError(f"{name}(): expected tensors of one dtype, but got {inp.dtype} and {source.dtype}"))
     if (shape := broadcast_shape(inp.shape, mask.shape)) is None:
-        raise RuntimeError(f"{name}(): a mask of {list(mask.shape)} does not broadcast with {list(inp.shape)}")
+        raise rejected(
+            RuntimeError(f"{name}(): a mask of {list(mask.shape)} does not broadcast with {list(inp.shape)}")
+        )
     return Operand(shape, broadcast_strides(inp, shape), inp.pointer)
 
 

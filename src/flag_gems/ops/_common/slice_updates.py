@@ -1,6 +1,7 @@
 """What index_add, index_reduce and index_copy share: slices of a source go to the slices that an index picks."""
 
 from ...kernels.common.dtypes import computed_in
+from ...runtime.fallback import rejected
 from ...runtime.operand import Operand
 from ...runtime.scalars import Number
 from ...runtime.tracing import scalar_bits
@@ -38,20 +39,22 @@ def _check(name: str, inp: Operand, dim: int, index: Operand, src: Operand) -> i
     check_operands(name, inp, index, src)
     dim, copies = wrap_dim(dim, inp), name == "index_copy"
     if len(index.shape) > 1:
-        raise IndexError(f"{name}(): Index is supposed to be a vector, but has shape {list(index.shape)}")
+        raise rejected(IndexError(f"{name}(): Index is supposed to be a vector, but has shape {list(index.shape)}"))
     (check_long_index if copies else check_index_dtype)(name, index)
     if src.dtype != inp.dtype:
-        raise RuntimeError(f"{name}(): self ({inp.dtype}) and source ({src.dtype}) must have the same dtype")
+        raise rejected(RuntimeError(f"{name}(): self ({inp.dtype}) and source ({src.dtype}) must have the same dtype"))
     if copies:  # it alone lets a scalar stand for a vector
         inp, src = inp.at_least_1d(), src.at_least_1d()
     expected = (*inp.shape[:dim], index.numel, *inp.shape[dim + 1 :]) if inp.shape else ()
     if src.shape != expected or (not inp.shape and index.numel != 1):
         slices_fit = (*src.shape[:dim], index.numel, *src.shape[dim + 1 :]) == expected
         error = IndexError if copies and (slices_fit or len(src.shape) != len(expected)) else RuntimeError
-        raise error(
-            f"{name}(): source tensor shape must match self tensor shape, excluding the specified dimension. "
-            f"Got self.shape = {list(inp.shape)} source.shape = {list(src.shape)}, "
-            f"and the number of indices, for dimension {dim}, is {index.numel}"
+        raise rejected(
+            error(
+                f"{name}(): source tensor shape must match self tensor shape, excluding the specified dimension. "
+                f"Got self.shape = {list(inp.shape)} source.shape = {list(src.shape)}, "
+                f"and the number of indices, for dimension {dim}, is {index.numel}"
+            )
         )
     check_indexable(name, inp, dim, index)
     return dim

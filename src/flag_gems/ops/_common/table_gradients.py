@@ -2,13 +2,14 @@
 
 from ...kernels.common.access import Access
 from ...kernels.sort.rows import Rows
+from ...runtime.fallback import rejected
 from ...runtime.operand import Operand
 from ...runtime.tracing import new
 
 
 def new_gradient(name: str, num_weights: int, grad: Operand, spare_rows: int = 0) -> Operand:
     if num_weights < 0:
-        raise RuntimeError(f"{name}(): num_weights must not be negative, but is {num_weights}")
+        raise rejected(RuntimeError(f"{name}(): num_weights must not be negative, but is {num_weights}"))
     return new((num_weights + spare_rows, grad.shape[-1]), grad.dtype, grad.device)
 
 

@@ -20,7 +20,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..device import KNOWN_TRITON, ORDINARY_SHARED_BYTES, TRITON_RELEASE, hardware, vendor_name
-from ..plan import Int64, Plan, TmaOperand, Variant
+from ..plan import Int64, Plan, TmaOperand, Variant, is_group, regrouped
 
 # Triton compiles anew for integers that are 1 or multiples of 16, and do_not_specialize
 # does not reach into tuples. So it is shown these values, and launched with the real ones.
@@ -64,7 +64,7 @@ def _examples(variant: Variant) -> list[Any]:
             return descriptor(kind.start, 0, 16, 16, 16, kind.tile)
         if kind is int or kind is Int64:
             return ANY_INT64 if variant.wide or kind is Int64 else ANY_INT32
-        return tuple(map(example, kind)) if type(kind) is tuple else kind
+        return regrouped(kind, map(example, kind)) if is_group(kind) else 0.5 if kind is float else kind
 
     return list(map(example, variant.kinds))
 

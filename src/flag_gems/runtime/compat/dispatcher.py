@@ -4,9 +4,11 @@ Has run with torch 2.11 and 2.13. A release that lacks one of these names raises
 registered, except that `hide_from_compile` and `renew_router` then do nothing.
 """
 
+import ctypes
 import functools
 import itertools
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,6 +33,15 @@ def names_of(overload: Any) -> tuple[str, str]:
 def keyword_names(overload: Any) -> tuple[str, ...]:
     """Those of its last parameters, which cannot be given by position."""
     return tuple([parameter.name for parameter in overload._schema.arguments if parameter.kwarg_only])
+
+
+def schema_of(overload: Any) -> str:
+    """Without its namespace."""
+    return str(overload._schema).partition("::")[2]
+
+
+def parameter_names(overload: Any) -> list[str]:
+    return [parameter.name for parameter in overload._schema.arguments]
 
 
 def out_names(overload: Any) -> list[str]:
@@ -136,16 +147,19 @@ def below_autograd() -> Any:
     return torch._C._AutoDispatchBelowAutograd()
 
 
-def cached_routes(overload: Any) -> dict[Any, Any]:
-    """Where the Python dispatcher, which traces symbolic shapes, has found the kernel for each key.
-
-    Whoever removes a kernel must clear this. A route to a missing autograd kernel drops gradients with only a warning.
-    """
-    return overload._dispatch_cache
+def lasting_library(namespace: str) -> torch.library.Library:
+    """Its operators outlive the exit handlers, in which others are removed, since a call may come later."""
+    library = torch.library.Library(namespace, "FRAGMENT")
+    for reference in weakref.getweakrefs(library):
+        reference.__callback__.atexit = False
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
+    return library
 
 
 def unregister(library: torch.library.Library, overload: Any) -> None:
-    cached_routes(overload).clear()  # first, in case of an interrupt
+    # The Python dispatcher, which traces symbolic shapes, remembers where it found each kernel. A route to a missing
+    # autograd kernel drops gradients with only a warning. So these go first, in case of an interrupt.
+    overload._dispatch_cache.clear()
     library._destroy()
 
 

@@ -6,23 +6,22 @@ other parameters than we would pass, the Python executor launches instead.
 
 import ctypes
 import functools
-import logging
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import triton
 
 from ..device import GPU_COUNT, KNOWN_TRITON, vendor_name
-from ..plan import Int64, Plan, TmaOperand, Variant
-from ..tracing import leaves_of
+from ..fallback import warn_of_slow_path
+from ..plan import Int64, Plan, TmaOperand, Variant, leaves_of
 from . import compiler
 
 AVAILABLE = bool(GPU_COUNT) and KNOWN_TRITON and vendor_name == "nvidia"
 SCRATCH_POINTERS = 2  # Triton ends each kernel's parameters with these, which ours have no use for
+FROM_PYTHON = "it launches kernels from Python, and small calls take longer"
 CUDA_FUNCTIONS = ("cuLaunchKernelEx", "cuTensorMapEncodeTiled", "cuCtxGetCurrent", "cuGetErrorString")
-
-_logger = logging.getLogger(__name__)
 
 
 class TensorMap(NamedTuple):
@@ -51,7 +50,7 @@ def functions() -> Any:  # pragma: no cover - needs NVIDIA's driver
         torch_cuda = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cuda.so"))
         found = [*[getattr(cuda, name) for name in CUDA_FUNCTIONS], torch_cuda.aoti_torch_get_current_cuda_stream]
     except (OSError, AttributeError) as error:
-        _warn_once(str(error))
+        warn_of_slow_path("torch", f"{torch.__version__} with this CUDA driver ({error})", FROM_PYTHON)
         return None
     addresses = [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in found]
     return (ctypes.c_int64 * 6)(*addresses, version.value)
@@ -66,7 +65,7 @@ def kernels_of(plan: Plan) -> list[Kernel] | None:  # pragma: no cover - on a GP
 @functools.cache
 def _kernel(compiled: Any, variant: Variant) -> Kernel | None:  # pragma: no cover - on a GPU
     if not takes_our_parameters(compiled, variant):
-        _warn_once("this Triton lays out a kernel's parameters in a way that we don't know")
+        warn_of_slow_path("Triton", f"{triton.__version__}'s layout of kernel parameters", FROM_PYTHON)
         return None
     from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
 
@@ -85,8 +84,8 @@ def takes_our_parameters(compiled: Any, variant: Variant) -> bool:
             expected.append("pointer")
         elif type(kind) is TmaOperand:
             expected += "128 bytes", "32", "32", "64", "64"  # the map, and the matrix's shape and strides
-        elif kind is int or kind is Int64:
-            expected.append("64" if variant.wide or kind is Int64 else "32")
+        elif kind is int or kind is Int64 or kind is float:
+            expected.append("64" if (variant.wide and kind is int) or kind is Int64 else "32")
     needs = ("global_scratch_size", "profile_scratch_size", "launch_cooperative_grid")
     is_plain = metadata.num_ctas == 1 and not any(getattr(metadata, name, True) for name in needs)
     return is_plain and _declared_in(compiled.asm["ptx"]) == expected + ["pointer"] * SCRATCH_POINTERS
@@ -96,12 +95,7 @@ def _declared_in(ptx: str) -> list[str]:
     def kind_of(declaration: str) -> str:
         if array := re.search(r"\.b8 \w+\[(\d+)\]", declaration):
             return f"{array[1]} bytes"
-        integer = re.search(r"\.[ubs](\d+) ", declaration)
-        return "pointer" if ".ptr" in declaration else integer[1] if integer else declaration
+        number = re.search(r"\.[ubsf](\d+) ", declaration)
+        return "pointer" if ".ptr" in declaration else number[1] if number else declaration
 
     return list(map(kind_of, re.findall(r"\.param [^,]*", ptx.partition(".entry")[2].partition(")")[0])))
-
-
-@functools.cache
-def _warn_once(cause: str) -> None:
-    _logger.warning("flag_gems launches its kernels from Python, so small calls will take longer: %s", cause)

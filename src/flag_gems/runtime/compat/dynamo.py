@@ -3,7 +3,6 @@
 Has run with torch 2.11 and 2.13. On a release that lacks one of the names in `switch`, compiled code stays as it is.
 """
 
-import contextlib
 import functools
 import operator
 import sys
@@ -14,6 +13,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from ..fallback import warn_of_slow_path
 from .dispatcher import hide_from_compile
 
 MODULE, SETTING = "torch._dynamo", "joint_custom_post_pass"
@@ -40,7 +40,9 @@ class Rewriting:
     def switch(self, on: bool) -> None:
         frames: Any = sys.modules[MODULE].eval_frame
         current = getattr(frames, "_callback_from_stance", None)
-        if on and current and current != self._callback_for and hasattr(frames, "innermost_backend"):
+        if on and not (current and hasattr(frames, "innermost_backend")):
+            warn_of_slow_path("torch", torch.__version__, "torch.compile fuses nothing of ours inside a context")
+        elif on and current != self._callback_for:
             self._stance, frames._callback_from_stance = self._stance or current, self._callback_for
         elif not on and current == self._callback_for:
             frames._callback_from_stance = self._stance
@@ -51,9 +53,7 @@ class Rewriting:
             inductor.config = self.added_to(inductor.config)
             return inductor(graph, inputs)
 
-        # Listing the backends would import modules, which may be the ones that are importing Dynamo now.
-        with contextlib.suppress(AssertionError):  # it is known, if the package was imported before
-            sys.modules[MODULE].register_backend(backend, name)
+        sys.modules[MODULE].register_backend(backend, name)
 
     def added_to(self, config: dict[str, Any]) -> dict[str, Any]:
         from torch._inductor import config as defaults

@@ -1,5 +1,5 @@
-// Entries in PyTorch's dispatcher that run plans without Python. native.py calls the functions at the end of this file,
-// and encoding.py writes the words that `Entry::run` reads. It is built without access control, to read dispatch tables.
+// Entries in PyTorch's dispatcher that run plans without Python. cpp_executor.py calls the functions at the end of this
+// file, and encoding.py writes the words that `Entry::run` reads. An entry is registered once, and has a switch.
 // Has run with torch 2.11 to 2.14. Where it does not compile, Python does its work.
 
 #include <Python.h>
@@ -11,7 +11,6 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/DeviceGuard.h>
-#include <torch/csrc/jit/frontend/function_schema_parser.h>
 
 #include <bit>
 #include <numeric>
@@ -24,14 +23,15 @@ namespace {
 using at::Tensor, c10::DispatchKey, c10::DispatchKeySet, c10::IValue, c10::ScalarType, torch::jit::Stack;
 using Word = int64_t;
 
-// encoding.py has the same limits and lists, entries.py the same settings, and sizes.py the same operations.
+// encoding.py has the same limits and lists, entries.py the same settings, and tape.py the same operations.
 constexpr int MOST_REGISTERS = 2048, MOST_PARAMETERS = 256, MOST_TENSOR_MAPS = 4, MOST_PLANS = 256;
 enum Ending { RESULTS, RETRY, REFUSAL, PYTHON };
 enum Setting { OFF, ON, IN_PYTHON };
-enum Tag { NONE, BOOL, CONSTANT, REGISTER, SLOT, ARGUMENT, INT_LIST, TENSOR_LIST, ADDRESS, TENSOR_MAP, SHAPE_IN };
+enum Tag { NONE, BOOL, CONSTANT, REGISTER, SLOT, ARGUMENT, INT_LIST, TENSOR_LIST, ADDRESS, TENSOR_MAP, SHAPE_IN, REAL };
 enum Op {
-    ADD, SUBTRACT, MULTIPLY, FLOOR_DIVIDE, CEIL_DIVIDE, MODULO, SHIFT_LEFT, SHIFT_RIGHT, MINIMUM, MAXIMUM, GCD, LESS,
-    BIT_LENGTH, ISQRT, INTEGER_BITS, REAL_BITS, IF_EQUAL, IF_UNEQUAL, IF_LESS, IF_NOT_LESS
+    ADD, SUBTRACT, MULTIPLY, FLOOR_DIVIDE, CEIL_DIVIDE, MODULO, SHIFT_LEFT, SHIFT_RIGHT, AND, OR, XOR, MINIMUM, MAXIMUM, GCD,
+    LESS, BIT_LENGTH, ISQRT, REAL_ADD, REAL_SUBTRACT, REAL_MULTIPLY, REAL_LESS, REAL_EQUAL, TO_REAL, REAL_DIVIDE, FLOOR,
+    INTEGER_BITS, REAL_BITS, IF_EQUAL, IF_UNEQUAL, IF_LESS, IF_NOT_LESS
 };
 
 // CUDA's driver, declared here so that the build needs no toolkit.
@@ -157,6 +157,8 @@ bool convert(const c10::Scalar& value, ScalarType dtype, Word& bits) try {
 
 // As in Python, except that it also fails where 64 bits would not do.
 bool compute(Op op, Word a, Word b, Word& result) {
+    double x = std::bit_cast<double>(a), y = std::bit_cast<double>(b);
+    auto real = [&](double value) { return result = std::bit_cast<Word>(value), true; };
     switch (op) {
         case ADD: return !__builtin_add_overflow(a, b, &result);
         case SUBTRACT: return !__builtin_sub_overflow(a, b, &result);
@@ -166,14 +168,25 @@ bool compute(Op op, Word a, Word b, Word& result) {
         case MODULO: return b > 0 && (result = a % b + (a % b < 0) * b, true);
         case SHIFT_LEFT: return b >= 0 && b < 63 && !__builtin_mul_overflow(a, Word(1) << b, &result);
         case SHIFT_RIGHT: return b >= 0 && (result = a >> std::min<Word>(b, 63), true);
+        case AND: return result = a & b, true;
+        case OR: return result = a | b, true;
+        case XOR: return result = a ^ b, true;
         case MINIMUM: return result = std::min(a, b), true;
         case MAXIMUM: return result = std::max(a, b), true;
         case GCD: return result = std::gcd(a, b), true;
         case LESS: return result = a < b, true;
         case BIT_LENGTH: return a >= 0 && (result = std::bit_width(uint64_t(a)), true);
         case ISQRT: return a >= 0 && a < Word(1) << 52 && (result = Word(std::sqrt(double(a))), true);
+        case REAL_ADD: return real(x + y);
+        case REAL_SUBTRACT: return real(x - y);
+        case REAL_MULTIPLY: return real(x * y);
+        case REAL_LESS: return result = x < y, true;
+        case REAL_EQUAL: return result = x == y, true;
+        case TO_REAL: return a >= -(Word(1) << 53) && a <= Word(1) << 53 && real(double(a));
+        case REAL_DIVIDE: return y != 0 && real(x / y);
+        case FLOOR: return std::abs(x) < 0x1p62 && (result = Word(std::floor(x)), true);
         case INTEGER_BITS: return convert(a, ScalarType(b), result);
-        case REAL_BITS: return convert(std::bit_cast<double>(a), ScalarType(b), result);
+        case REAL_BITS: return convert(x, ScalarType(b), result);
         case IF_EQUAL: return a == b;
         case IF_UNEQUAL: return a != b;
         case IF_LESS: return a < b;
@@ -188,6 +201,7 @@ struct Reader {
 
     Word next() { return *at++; }
     Word size() { return call.registers[next()]; }
+    double real() { return std::bit_cast<double>(size()); }
     Tensor& slot() { return call.slots[next()]; }
 
     c10::DimVector sizes() {
@@ -232,6 +246,7 @@ struct Reader {
         for (IValue& item : found) switch (next()) {
             case BOOL: item = bool(next()); break;
             case REGISTER: item = size(); break;
+            case REAL: item = real(); break;
             case SLOT: item = slot(); break;
             case ARGUMENT: item = arguments[next()]; break;
             case INT_LIST: item = c10::IntArrayRef(sizes()); break;
@@ -269,6 +284,7 @@ struct Reader {
         for (Word k = 0, count = next(); k < count; k++) {
             Word tag = next();
             if (tag == TENSOR_MAP) encode(*map), parameters[k] = map++;
+            else if (tag == REAL) parameters[k] = &(words[k] = std::bit_cast<uint32_t>(float(real())));
             else parameters[k] = &(words[k] = tag == REGISTER ? size() : tag == ADDRESS ? address() : next());
         }
         TORCH_CHECK(programs <= INT32_MAX, "flag_gems cannot launch ", programs, " programs at once");
@@ -285,8 +301,11 @@ struct Plan {
 };
 
 // Python's kernel for flag_gems::call_back. It is never freed, and neither is an entry: a call may come at exit.
-const c10::OperatorHandle* call_back_op;
-const c10::KernelFunction* call_back_kernel;
+const c10::SafeKernelFunction* call_back_kernel;
+
+struct Silence : c10::WarningHandler {
+    void process(const c10::Warning&) override {}
+};
 
 struct Entry final : c10::OperatorKernel {
     c10::OperatorHandle op;
@@ -295,9 +314,9 @@ struct Entry final : c10::OperatorKernel {
     bool has_derivative;   // Python takes the calls that need one; without a plan, the others pass beneath
     const volatile Word *on, *counts_refusals;
     PyObject* logger;  // null if Python takes all its calls
-    c10::KernelFunction self, beneath;
-    c10::impl::OperatorEntry::AnnotatedKernelContainerIterator registration;
-    bool is_attached = false;
+    c10::KernelFunction self;
+    std::atomic<const c10::SafeKernelFunction*> beneath{nullptr};  // never freed, since a thread may be inside it
+    std::optional<c10::RegistrationHandleRAII> registration;
     std::mutex mutex;
     std::vector<std::shared_ptr<const Plan>> plans;  // the most recently used first
     std::atomic<int> silent_backward{-1};
@@ -326,25 +345,36 @@ struct Entry final : c10::OperatorKernel {
             auto results = call_back(keys, *stack, IValue());
             if (!results.empty()) return stack->assign(results.begin(), results.end());
         }
-        c10::KernelFunction(next_kernel()).callBoxed(op, keys, stack);
+        pass_beneath(keys, stack);
     }
 
-    // An override that was beneath this entry when it was attached may have been removed since.
-    const c10::KernelFunction& next_kernel() {
-        bool has_next = is_attached && std::next(registration) != overrides().end();
-        const auto& next = has_next ? std::next(registration)->kernel : beneath;
-        if (!next.isValid()) op.operatorDef_->op.reportError(key);
-        return next;
+    void pass_beneath(DispatchKeySet keys, Stack* stack, bool may_renew = true) {
+        auto* kernel = beneath.load();
+        TORCH_CHECK_NOT_IMPLEMENTED(kernel, "Could not run '", op.operator_name(), "' with arguments from the '", key, "' backend.");
+        size_t size = stack->size();
+        try {
+            return kernel->callBoxed(op, keys, stack);
+        } catch (const c10::Error& error) {
+            if (!may_renew || stack->size() != size || !error.msg().starts_with("SafeKernelFunction has been invalidated")) throw;
+        }
+        // That override has been removed. The dispatcher shows only its topmost kernel, so this one must make way.
+        if (beneath == kernel) {
+            if (Py_IsInitialized()) call_back(keys, {}, IValue());
+            else registration.reset(), look_beneath();
+        }
+        pass_beneath(keys, stack, false);
     }
 
-    // The kernels registered for this key, the latest first.
-    std::list<c10::impl::AnnotatedKernel>& overrides() { return op.operatorDef_->op.kernels_.find(key)->second; }
+    void look_beneath() {
+        bool is_there = op.hasComputedKernelForDispatchKey(key);
+        beneath = is_there ? new auto(op.getComputedKernelForDispatchKey(key)) : nullptr;
+    }
 
     std::vector<Tensor> call_back(DispatchKeySet keys, const Stack& arguments, IValue inputs) {
         c10::impl::GenericList list(c10::AnyType::get());
         for (const IValue& item : arguments) list.push_back(item);
         Stack stack{number, Word(keys.raw_repr()), std::move(list), std::move(inputs)};
-        call_back_kernel->callBoxed(*call_back_op, keys, &stack);
+        call_back_kernel->callBoxed(call_back_kernel->opHandle(), keys, &stack);
         return stack[0].toTensorVector();
     }
 
@@ -423,30 +453,17 @@ struct Entry final : c10::OperatorKernel {
     }
 };
 
-auto &entries = *new std::vector<Entry*>, &attached = *new std::vector<Entry*>;
-
-const c10::KernelFunction& kernel_at(const c10::OperatorHandle& op, DispatchKey key) {
-    return op.operatorDef_->op.dispatchTable_[c10::getDispatchTableIndexForDispatchKey(key)];
-}
-
-struct Silence : c10::WarningHandler {
-    void process(const c10::Warning&) override {}
-};
+auto& entries = *new std::vector<Entry*>;
 }  // namespace
 
 #pragma GCC visibility push(default)
 extern "C" {
-void define(const char* schema) {
-    new auto(c10::Dispatcher::singleton().registerDef(torch::jit::parseSchema(schema), "flag_gems"));
-}
-
 const c10::OperatorHandle* find_operator(const char* name, const char* overload) {
     return new auto(c10::Dispatcher::singleton().findSchemaOrThrow(name, overload));
 }
 
 void keep_call_back() {
-    call_back_op = find_operator("flag_gems::call_back", "");
-    call_back_kernel = new auto(kernel_at(*call_back_op, DispatchKey::CPU));
+    call_back_kernel = new auto(find_operator("flag_gems::call_back", "")->getComputedKernelForDispatchKey(DispatchKey::CPU));
 }
 
 void set_driver(const Driver* functions) { driver = functions; }
@@ -462,36 +479,18 @@ Entry* new_entry(const c10::OperatorHandle* op, int key, const Word* on, const W
 }
 
 // Skips those that are attached.
-void attach(Entry** wanted, int count, int for_good) {
+void attach(Entry** wanted, int count) {
     Silence silence;  // about overriding a kernel
     c10::WarningUtils::WarningHandlerGuard guard(&silence);
-    auto& dispatcher = c10::Dispatcher::singleton();
-    std::lock_guard lock(dispatcher.guard_->mutex);
     // All are read first, because a composite's backend kernel also changes its autograd entry.
     for (Entry* entry : c10::ArrayRef(wanted, count))
-        if (!entry->is_attached) entry->beneath = kernel_at(entry->op, entry->key);
-    for (Entry* entry : c10::ArrayRef(wanted, count)) {
-        if (entry->is_attached) continue;
-        entry->registration = entry->op.operatorDef_->op.registerKernel(dispatcher, entry->key, entry->self, {}, nullptr, "flag_gems");
-        entry->is_attached = true;
-        if (!for_good) attached.push_back(entry);
-    }
+        if (!entry->registration && entry->on) entry->look_beneath();
+    for (Entry* entry : c10::ArrayRef(wanted, count))
+        if (!entry->registration)
+            entry->registration = c10::Dispatcher::singleton().registerImpl(entry->op.operator_name(), entry->key, entry->self, {}, nullptr, "flag_gems");
 }
 
-// An entry stays if a later override lies above it, which may pass calls to it. So do its operator's earlier ones.
-void detach_all() {
-    auto& dispatcher = c10::Dispatcher::singleton();
-    std::lock_guard lock(dispatcher.guard_->mutex);
-    std::vector<Entry*> kept;
-    for (; !attached.empty(); attached.pop_back()) {
-        Entry* entry = attached.back();
-        bool is_needed = std::any_of(kept.begin(), kept.end(), [&](Entry* later) { return later->op == entry->op; });
-        entry->is_attached = is_needed || entry->registration != entry->overrides().begin();
-        if (entry->is_attached) kept.push_back(entry);
-        else entry->op.operatorDef_->op.deregisterKernel_(dispatcher, entry->key, entry->registration);
-    }
-    attached.assign(kept.rbegin(), kept.rend());
-}
+void detach(Entry* entry) { entry->registration.reset(); }
 
 // Returns how many there were.
 int forget_plans() {

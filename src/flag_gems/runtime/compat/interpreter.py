@@ -19,7 +19,7 @@ from triton.runtime import interpreter
 from triton.runtime.errors import InterpreterError
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle, interpreter_builder
 
-from ..plan import Int64, TmaOperand, Variant
+from ..plan import Int64, TmaOperand, Variant, is_group, regrouped
 
 # The interpreter keeps the running program's id in a global.
 _one_at_a_time = threading.RLock()
@@ -28,7 +28,7 @@ _launch, _reduce_or_scan = InterpretedFunction.run, interpreter.ReduceScanOpInte
 
 
 class OutOfBoundsError(IndexError, RuntimeError):
-    """Stands for a device-side assert. Native CPU kernels raise now one of these types, now the other."""
+    """Stands for a device-side assert. PyTorch's CPU kernels raise now one of these types, now the other."""
 
 
 def repair_kernels_of(package: str) -> None:
@@ -43,7 +43,8 @@ def repair_kernels_of(package: str) -> None:
 
 
 def interpret(variant: Variant, programs: int, _extra_smem: int, *values: Any) -> None:
-    arguments = _argument(values, variant.kinds, tl.int64 if variant.wide else tl.int32)
+    with np.errstate(over="ignore"):
+        arguments = _argument(values, variant.kinds, tl.int64 if variant.wide else tl.int32)
     _launch_repaired(variant.kernel, *arguments, grid=(programs,), warmup=False)
 
 
@@ -61,8 +62,10 @@ def _launch_repaired(kernel: Any, /, *args: Any, **kwargs: Any) -> None:
 
 
 def _argument(value: Any, kind: Any, integer: tl.dtype) -> Any:
-    if type(kind) is tuple:
-        return tuple([_argument(item, item_kind, integer) for item, item_kind in zip(value, kind, strict=True)])
+    if is_group(kind):
+        return regrouped(kind, [_argument(*member, integer) for member in zip(value, kind, strict=True)])
+    if kind is float:
+        return tl.tensor(TensorHandle(np.array([value], np.float32), tl.float32), tl.float32)
     if kind is int or kind is Int64:
         dtype = integer if kind is int else tl.int64
         return tl.tensor(TensorHandle(np.array([value], dtype.name), dtype), dtype)

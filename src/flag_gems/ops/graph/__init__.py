@@ -1,0 +1,1 @@
+"""The planners that gather and reduce along the edges of a graph."""

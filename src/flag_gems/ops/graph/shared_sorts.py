@@ -1,0 +1,61 @@
+"""Lets eager calls on one index share its sort. A compiled graph does that itself.
+
+What is kept here is only a guess, which the device checks against the index at each use: a write through `.data` or
+by another library leaves no trace on the host.
+"""
+
+import threading
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...kernels.sort.choice import plan_sort, suits_radix_sort
+from ...kernels.sort.rows import Sorted
+from ...runtime.compat import cuda
+from ...runtime.device import device, hardware
+from ...runtime.operand import Buffer, Operand, Pointer
+from ...runtime.tracing import invoke
+from . import edges
+
+MOST_STORAGES, MOST_VIEWS = 4, 4  # so that a dataset of graphs on the GPU does not keep a sort for each
+
+_kept: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Any, Tensor]] = weakref.WeakKeyDictionary()
+_lock = threading.Lock()
+
+
+def shared_sort(index: Tensor, size: int) -> Tensor:
+    """Its first two rows are those of `sorted_edges`."""
+    if index.is_cuda and torch.cuda.is_current_stream_capturing():  # a CUDA graph would outlive what is kept
+        return edges.sorted_edges(index, size)
+    storage, stream = index.untyped_storage(), cuda.current_stream(index.device.index) if index.is_cuda else 0
+    view = index.storage_offset(), index.shape, index.stride(), size, stream
+    with _lock:  # it is taken out, since a sort that is interrupted leaves it in disorder
+        earlier = _kept.get(storage, {}).pop(view, None)
+    if earlier is None:
+        earlier = index.new_full((3, len(index)), -1, dtype=torch.int32)
+    edges.resorted_edges(index, size, earlier)
+    with _lock:
+        views = _kept[storage] = _kept.pop(storage, {}) | {view: earlier}
+        _drop_oldest(views, MOST_VIEWS)
+        _drop_oldest(_kept, MOST_STORAGES)
+    return earlier
+
+
+def sharing_pays(index: Tensor | Operand, length: int) -> bool:
+    """Other sorts take no more launches than the check would."""
+    return index.device.type == device and suits_radix_sort(length, hardware(index.device))
+
+
+def plan_shared_sort(name: str, index: Operand, size: int) -> Sorted:
+    """For a planner. `index` is a whole tensor."""
+    if not sharing_pays(index, index.numel):
+        return plan_sort(edges.rows_of(name, index, size))
+    kept = Buffer(invoke(torch.ops.flag_gems._shared_sort.default, index, size), index.device)
+    return Sorted.of(Operand((2, index.numel), (index.numel, 1), Pointer(kept, torch.int32)))
+
+
+def _drop_oldest(kept: Any, most: int) -> None:
+    for key in list(kept)[:-most]:
+        del kept[key]
