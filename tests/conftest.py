@@ -148,6 +148,12 @@ class Launches(list):
     def kernels(self):
         return [call.variant.kernel.__name__ for call in self]
 
+    @property
+    def checks_the_order(self):
+        """Whether a sort looked first if its keys were sorted already."""
+        keyed = [call for call in self if call.variant.kernel.__name__ == "gems_sort_keys_kernel"]
+        return any(call.arguments["order"] is not None for call in keyed)
+
 
 @pytest.fixture
 def launches(replan):

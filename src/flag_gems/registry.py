@@ -126,15 +126,10 @@ REGISTRY = (
     Row("embedding_renorm_", embedding_renorm_),
     # `make new-op` adds its row above this line.
     Row("addmv", addmv, "out", SPARSE, follows=("mm",)),
-    Row("sparse_sampled_addmm", sparse_sampled_addmm, keys=SPARSE, is_planned=False, follows=("mm",)),
-    Row("_sparse_mm_reduce_impl", _sparse_mm_reduce_impl, keys=SPARSE, is_planned=False, follows=("mm",)),
-    Row(
-        "_sparse_mm_reduce_impl_backward",
-        _sparse_mm_reduce_impl_backward,
-        keys=SPARSE,
-        is_planned=False,
-        follows=("mm",),
-    ),
+    *[
+        Row(function.__name__, function, keys=SPARSE, is_planned=False, follows=("mm",))
+        for function in (sparse_sampled_addmm, _sparse_mm_reduce_impl, _sparse_mm_reduce_impl_backward)
+    ],
     Row("coalesce", coalesce, keys=COO, aten_name="_coalesce", follows=("index_add_",)),
     Row("sparse_add", sparse_add, "out", COO, layouts=DENSE, aten_name="add", follows=("index_add_",)),
     Row("sparse_mask", sparse_mask, keys=COO, layouts=DENSE, follows=("index",)),

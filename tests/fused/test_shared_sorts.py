@@ -32,7 +32,7 @@ def test_layers_and_their_gradients_sort_once_in_each_direction(launches):
     out.sum().backward()
     passes = [call for call in launches if call.variant.kernel.__name__ == "gems_radix_move_kernel"]
     assert len(kept()) == 2
-    assert [call.arguments["stale"] is None for call in passes] == [False] * 6
+    assert [call.arguments["step"][4] is None for call in passes] == [False] * 6
 
 
 @pytest.mark.sanitize

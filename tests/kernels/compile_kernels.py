@@ -215,7 +215,7 @@ def main(name, dtypes, operators, wide):
         assert compiled[-1].metadata.shared <= SHARED_BYTES[name]
         if step.most_extra_smem:
             assert_runs_once(compiled[-1])
-        if "wgmma" in compiled[-1].asm.get("ptx", "") and step.arguments["BLOCK_M"] + step.arguments["BLOCK_N"] > 128:
+        if "wgmma" in compiled[-1].asm.get("ptx", "") and sum(side.value for side in step.arguments["TILE"][:2]) > 128:
             assert "assertfail" not in compiled[-1].asm["ptx"]  # see `bears_asserts`
         if step.most_extra_smem and variant.kernel.__name__ in TAKE_ALL_SHARED:
             assert compiled[-1].metadata.shared <= device.TRITONS_OWN_SHARED_BYTES

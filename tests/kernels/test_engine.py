@@ -223,7 +223,7 @@ def test_the_check_for_sorted_keys_sees_any_descent(rows, descent, launches, rep
         launches.clear()
         found = sorted_by("radix", rows, index[:count], torch.arange(count, device=DEVICE))
         gems_assert_equal(torch.stack(found).long(), torch.stack(index[:count].sort(stable=True)))
-        assert ("gems_ordered_keys_kernel" in launches.kernels) == (count == 2100)
+        assert launches.checks_the_order == (count == 2100)
 
 
 @pytest.mark.parametrize(("picks", "columns", "sorts"), [(1, 67, False), (1, 68, False), (1, 66, True), (2, 67, True)])

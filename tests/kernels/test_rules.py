@@ -134,7 +134,7 @@ def test_a_mean_of_few_long_groups_is_sorted():
 
 def test_very_long_rows_are_read_a_strip_of_each_at_a_time():
     sides = [read.tile_read(slices(128, 128, columns)) for columns in (1 << 16, 1 << 20)]
-    assert [len(side.tiles.limits) > 1 for side in sides] == [False, True]
+    assert [len(side.limits) > 1 for side in sides] == [False, True]
 
 
 def test_sparse_winners_need_keys_without_gaps():
@@ -221,7 +221,7 @@ def test_copies_let_strips_stay_wide():
 
 def test_ragged_strips_are_read_only_where_they_help():
     def is_in_strips(bound, columns):
-        return read.tile_read(by_element(bound, 9999, columns)).tiles.radices.leading[0].size == read.STRIP
+        return read.tile_read(by_element(bound, 9999, columns)).radices.leading[0].size == read.STRIP
 
     in_l1, in_l2 = read.L1_BYTES // (8 * read.STRIP), H100.cache_bytes // tiling.CACHE_SHARE // (4 * 99)
     assert [is_in_strips(bound, 99) for bound in (in_l1, in_l1 + 1, in_l2, in_l2 + 1)] == [True, False, False, True]
@@ -230,7 +230,7 @@ def test_ragged_strips_are_read_only_where_they_help():
 
 def test_lines_beyond_the_l1_cache_share_long_indices():
     def is_by_lines(bound, picks):
-        return len(read.tile_read(slices(bound, picks, lines=16)).tiles.limits) > 1
+        return len(read.tile_read(slices(bound, picks, lines=16)).limits) > 1
 
     bound, picks = read.L1_BYTES // 4, H100.cache_bytes // tiling.CACHE_SHARE // 32
     sides = (bound, picks + 1), (bound + 1, picks), (bound + 1, picks + 1)
@@ -240,7 +240,7 @@ def test_lines_beyond_the_l1_cache_share_long_indices():
 def test_indices_stay_cached_only_if_a_large_read_returns_to_them():
     small = tiling.SMALL * H100.sms // 2
     sides = slices(9, small, lines=2), slices(9, small + 1, 2), slices(9, small + 1, lines=2)
-    assert [read.tile_read(side).rereads_indices for side in sides] == [False, False, True]
+    assert [read.tile_read(side).REREADS for side in sides] == [False, False, True]
 
 
 def test_writes_take_no_strip_far_beyond_the_cache():
@@ -274,7 +274,7 @@ def patch_of_write(bound, picks, lines, index_strides):
     """The picks and lines that threads take together, where the values are fast along the lines."""
     by_line, by_pick = index_strides
     axes = Axis(lines, bound, 1, (by_line,)), Axis(picks, 0, lines, (by_pick,))
-    radices = tiling.tile(slices(bound, picks, lines=lines)._replace(axes=axes), steps=1).tiles.radices
+    radices = tiling.tile(slices(bound, picks, lines=lines)._replace(axes=axes), steps=1).radices
     first, second, *_ = [radix.size for radix in radices.leading] + [radices.last]
     return first, second
 

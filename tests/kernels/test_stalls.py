@@ -178,7 +178,7 @@ def test_the_rule_never_leaves_a_destination_many_roundings(bound, picks, column
         strategy = strategies.choose_strategy(access, "add", deterministic=False)
         assert strategy != "atomic" or picks <= MOST_ROUNDINGS
         if strategy == "merged":  # the first digits are a program's, and the limit of the picks weighs all of theirs
-            digits, limits = merged_sums.tile_merged(access).tiles
+            digits, limits = merged_sums.tile_merged(access)[:2]
             weights = [weights for size, weights in limits if size == picks]
             assert any(max(row) * MOST_ROUNDINGS >= picks for row in weights), digits
 

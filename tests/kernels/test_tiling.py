@@ -42,7 +42,7 @@ def test_a_fill_follows_the_table():
 def test_a_transposed_table_is_read_in_patches_only_by_whole_rows(index_strides, first_digit):
     axes = Axis(10**6, 0, 20, index_strides[:1]), Axis(20, 99, 1, index_strides[1:])
     transposed = access(99, 1, 10**6)._replace(axes=axes)
-    assert tiling.tile(transposed, reads=True).tiles.radices.leading[0].size == first_digit
+    assert tiling.tile(transposed, reads=True).radices.leading[0].size == first_digit
 
 
 LAYOUTS = {  # a table, the dim, and an index that expands to the values' shape

@@ -161,7 +161,7 @@ def test_long_rows_get_larger_tiles(block, terms, width, lay_out, tile, fetches,
     sparse, dense = blocks((2 * block[0], 2 * terms), block, torch.float16), data((2 * terms, width), torch.float16)
     assert_like_dense(torch.addmm, data((width,), torch.float16), sparse, lay_out(dense))
     assert fetches()
-    assert tuple(launches[-1].arguments[f"BLOCK_{side}"] for side in "MNK") == tile
+    assert launches[-1].arguments["TILE"][:3] == tile
 
 
 @pytest.mark.parametrize(
@@ -221,7 +221,7 @@ def test_any_number_of_columns(width):
 @pytest.mark.sanitize
 def test_few_columns_take_no_dot(block, width, launches):
     assert_like_dense(torch.mm, blocks((2 * block[0], 20 * block[1]), block), data((20 * block[1], width)))
-    assert (launches[-1].arguments["BLOCK_N"] < block_tiles.SHORTEST_SIDE) == (width <= block_tiles.FEW_COLUMNS)
+    assert (launches[-1].arguments["TILE"][1].value < block_tiles.SHORTEST_SIDE) == (width <= block_tiles.FEW_COLUMNS)
 
 
 @pytest.mark.parametrize("orientation", ORIENTATIONS)

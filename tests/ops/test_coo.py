@@ -84,7 +84,7 @@ def test_many_rows(name, is_sorted, few_blocks, launches, replan):
     index = indices(1500, (2100,))
     sparse = coo(index.sort().values if is_sorted else index, data((2100, 2)), 1500)
     assert_like_native(name, CALLS[name], data((1500, 2)), sparse)
-    assert ("gems_ordered_keys_kernel" in launches.kernels) == (name == "sparse_add" and not few_blocks)
+    assert launches.checks_the_order == (name == "sparse_add" and not few_blocks)
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -162,7 +162,7 @@ def test_strides(mode):
 @pytest.mark.parametrize(("width", "is_spread"), [(3, False), (7, True), (18, True), (131, True)])
 def test_odd_widths(mode, width, is_spread, launches):
     assert_trains_like_native(data((5, width)), indices(5, (259,)), offsets_of([1, 256, 0, 2]), mode=mode)
-    assert (launches[0].arguments["PARTS"] > 1) == is_spread
+    assert (launches[0].arguments["SPLIT"][-2].value > 1) == is_spread
 
 
 @pytest.mark.parametrize("mode", MODES)

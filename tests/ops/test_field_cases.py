@@ -221,7 +221,7 @@ def test_a_mean_by_a_channel_first_index_does_work_in_proportion(dtype, include_
         launches.clear()
         assert_like_native(mean, data((2, channels, 32), dtype), indices(32, (2, 1, 9)), data((2, channels, 9), dtype))
         programs.append(sum(call.programs for call in launches))
-        assert [call.arguments["words"] for call in launches if "words" in call.arguments] == [2 * 32 * 2]
+        assert [call.arguments["zeros"][1] for call in launches if call.arguments.get("zeros")] == [2 * 32 * 2]
     assert programs[1] <= 4 * programs[0]
 
 

@@ -171,7 +171,7 @@ def test_tma_and_pdl_launches_run_without_python(launches, python_calls):
         gems_assert_equal(found, sparse.to_dense() @ dense)
     assert not python_calls
     assert launches[-1].variant.launch_pdl
-    assert launches[-1].arguments["USE_TMA"]
+    assert launches[-1].arguments["TILE"][-1]  # which is whether it uses TMA
 
 
 def outcome(call):

@@ -27,7 +27,10 @@ def export_and_register(upstream, name):
     text = (upstream / "PR.md").read_text(encoding="utf-8")
     (upstream / "PR.md").unlink()
     imported, rows = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    append(upstream / "src/flag_gems/ops/__init__.py", f"{imported}__all__ += {imported.partition(' import ')[2].strip().split(', ')}\n")
+    append(
+        upstream / "src/flag_gems/ops/__init__.py",
+        f"{imported}__all__ += {imported.partition(' import ')[2].strip().split(', ')}\n",
+    )
     append(upstream / "src/flag_gems/__init__.py", f"_FULL_CONFIG = ({rows})\n")
 
 

@@ -2,7 +2,6 @@
 
 import textwrap
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 import yaml
@@ -21,17 +20,17 @@ NEXT_RELEASE = "5.4"  # of upstream, where no checkout tells
 REVIEWED_DTYPES = torch.float16, torch.float32, torch.bfloat16
 
 
-class Export(NamedTuple):
-    files: dict[str, str]  # by their path in upstream's repository
-    text: str  # of the pull request
+# of the pull request
 
 
 def dtypes_of(name: str) -> list[torch.dtype]:
     return [dtype for dtype in REVIEWED_DTYPES if dtype in traits_of(name).dtypes] or list(traits_of(name).dtypes[:1])
 
 
-def export(offer: Offer, checkout: Checkout | None, record: Record | None, issue: str | None) -> Export:
-    """Without a checkout it is an addition, and its text has the lines for the registry files."""
+def export(
+    offer: Offer, checkout: Checkout | None, record: Record | None, issue: str | None
+) -> tuple[dict[str, str], str]:
+    """Files by their path, and the text. Without a checkout it is an addition, and the text has its registry lines."""
     path = f"src/flag_gems/ops/{offer.name}.py"
     files = {path: offer.code, **_test_and_benchmark(offer)}
     release = (checkout and checkout.newest_release()) or NEXT_RELEASE
@@ -68,7 +67,7 @@ def export(offer: Offer, checkout: Checkout | None, record: Record | None, issue
         answers_issue="x" if issue else " ",
         performance=timing.section(record) if record else templates.NOT_MEASURED,
     )
-    return Export(files, text + registry_lines)
+    return files, text + registry_lines
 
 
 def _unwrapped(text: str) -> str:

@@ -132,7 +132,5 @@ DERIVATIVES: list[tuple[str, str, tuple[str], Operator]] = [
 
 def install() -> None:
     for name, overload, (key,), function in DERIVATIVES:
-        has_saved = function is product
-        state.overrides.derivatives.append(
-            Derivative(name, dispatcher.overload_named(overload), key, function, has_saved)
-        )
+        derivative = Derivative(name, dispatcher.overload_named(overload), key, function, has_saved=function is product)
+        state.overrides.derivatives.append(derivative)

@@ -119,12 +119,8 @@ class Sddmm(torch.autograd.Function):
                 sparse, ctx.is_leaf, scaled(stored, ctx.form.beta).sum_to_size(sparse.values().shape)
             )
         storage = SparseStorage(is_leaf=False, is_masked=True)
-        return (
-            *sddmm_backward(storage, ctx.form, with_values(pattern, stored), left, right, wanted),
-            to_sparse,
-            None,
-            None,
-        )
+        to_factors = sddmm_backward(storage, ctx.form, with_values(pattern, stored), left, right, wanted)
+        return *to_factors, to_sparse, None, None
 
 
 class ReducedRows(torch.autograd.Function):

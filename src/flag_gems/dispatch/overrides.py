@@ -13,14 +13,7 @@ from ..runtime.compat import dispatcher
 from ..runtime.compat.tensors import is_tracked
 from ..runtime.cpp_executor import Planned
 from ..runtime.entries import IN_PYTHON, OFF, ON, Entries, Entry
-from ..runtime.fallback import (
-    REJECTED,
-    DecomposeError,
-    PlannerError,
-    UnsupportedError,
-    is_rejection,
-    reason_of,
-)
+from ..runtime.fallback import DecomposeError, PlannerError, UnsupportedError, is_rejection, reason_of
 from . import counts
 from .composites import entries_around_autograd
 
@@ -129,7 +122,7 @@ class Overrides:
             except Exception as error:
                 if not is_rejection(error) or self._is_strict():
                     raise
-                counts.count((name, REJECTED))
+                counts.count((name, reason_of(error)))
                 return NotImplemented
             counts.count((name, None))
             return result

@@ -22,6 +22,7 @@ from .overrides import count_fallback
 Kernel = Callable[..., Any]
 
 _SILENT = logging.Logger("", logging.INFO)
+_stand_ins: dict[Any, tuple[Kernel, Kernel]] = {}  # each operator's `plain` and `fake`
 
 
 def define(
@@ -32,7 +33,6 @@ def define(
     planner: Planner | None = None,
     keys: tuple[str, ...] = BACKEND,
     counted_as: str | None = None,
-    logger: logging.Logger = _SILENT,
 ) -> Any:
     """Returns the new operator's overload.
 
@@ -41,19 +41,18 @@ def define(
         fake: the shape of the result. With it, tracers keep the operator whole, and without it they look into `plain`.
         planner: takes the calls at `keys`, without Python once the C++ executor is built. If there is no `plain`, its
             refusals are raised, and its callers in Python reach it through this operator.
-        counted_as: its name in reports and in the lines of `logger`. Without one it is only a part of other calls.
+        counted_as: its name in reports, and in the log of the package of `plain`. Without one it is a part of others.
     """
     LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
     overload = getattr(torch.ops.flag_gems, schema.partition("(")[0]).default
     general: Any = plain or (planner and planner.run_in_python)
     dispatcher.hide_from_compile(general)
-    is_whole = fake or planner
-    for key in (
-        ["CompositeExplicitAutograd"] if is_whole else ["CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"]
-    ):
+    split = "CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"
+    for key in ("CompositeExplicitAutograd",) if fake or planner else split:
         LIBRARY.impl(overload, general, key)
     if fake:
         torch.library.register_fake(overload, fake, lib=LIBRARY)
+        _stand_ins[overload] = general, fake
     if planner is None:
         return overload
 
@@ -63,19 +62,23 @@ def define(
 
     (key,), kernel = keys, general
     if plain:
-        LIBRARY.impl(overload, kernel := with_fallback(planner.run_in_python, plain, counted_as, logger), key)
+        LIBRARY.impl(overload, kernel := with_fallback(planner.run_in_python, plain, counted_as), key)
     else:
         planner.run = overload
-    planned = Planned(planner.function, logger, counter_of, ctypes.c_int64(0))
+    planned = Planned(planner.function, _logger_of(general, counted_as), counter_of, ctypes.c_int64(0))
     with lock:
         entry = Entry(overload, key, lambda _, *args: kernel(*args), state.overrides.own_operators, planned)
         state.overrides.entries.attach_in_cpp(entry)
     return overload
 
 
-def with_fallback(ours: Kernel, plain: Kernel, name: str | None = None, logger: logging.Logger = _SILENT) -> Kernel:
+def _logger_of(plain: Kernel, name: str | None) -> logging.Logger:
+    return logging.getLogger(plain.__module__.rpartition(".")[0]) if name else _SILENT
+
+
+def with_fallback(ours: Kernel, plain: Kernel, name: str | None = None) -> Kernel:
     """Calls `ours`, or where that refuses, `plain`. With a `name`, both are counted."""
-    line = f"GEMS {name}".upper()
+    line, logger = f"GEMS {name}".upper(), _logger_of(plain, name)
 
     def kernel(*arguments: Any) -> Tensor:
         if state.can_run_kernels():
@@ -97,14 +100,13 @@ def with_fallback(ours: Kernel, plain: Kernel, name: str | None = None, logger: 
     return kernel
 
 
-def differentiable(
-    node: str, no_grad: Any, plain: Kernel, fake: Kernel, save: Callable[..., None], backward: Any, inputs: int = 2
-) -> Kernel:
+def differentiable(node: str, no_grad: Any, save: Callable[..., None], backward: Any, inputs: int = 2) -> Kernel:
     """Gives the operator `no_grad` a derivative, for its first `inputs` arguments. `node` names it in autograd's graph.
 
     A registered derivative puts Python on each call, even without gradients. So only tracers get an operator that has
     one, and plain calls go through an autograd function, which halves their cost.
     """
+    plain, fake = _stand_ins[no_grad]
 
     def passed_on(*arguments: Any) -> Tensor:
         return (plain if switched_off() else no_grad)(*arguments)

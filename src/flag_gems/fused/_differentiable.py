@@ -102,14 +102,5 @@ def _dots_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return to_left, to_right, *[None] * 7
 
 
-_reduced_edges = differentiable(
-    "GatherReduce",
-    _primitives.reduced_edges,
-    _unfused.reduced_edges,
-    _primitives.fake_reduction,
-    _save_reduction,
-    _reduction_backward,
-)
-_dotted_edges = differentiable(
-    "GatherReduce", _primitives.dotted_edges, _unfused.dotted_edges, _primitives.fake_dots, _save_dots, _dots_backward
-)
+_reduced_edges = differentiable("GatherReduce", _primitives.reduced_edges, _save_reduction, _reduction_backward)
+_dotted_edges = differentiable("GatherReduce", _primitives.dotted_edges, _save_dots, _dots_backward)

@@ -1,11 +1,9 @@
-"""The operators that `gather_reduce` is made of, as tracers see them. ops/_common/edges.py gives their formulas.
+"""The operators that `gather_reduce` is made of, as tracers see them. ops/graph/edges.py gives their formulas.
 
 The sort is one of them, so that a compiled graph can share it among its layers.
 """
 
-import logging
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,21 +12,11 @@ from ..dispatch.own_operators import define
 from ..ops.graph import edges
 from . import _unfused
 
-logger = logging.getLogger("flag_gems.fused")
-
 
 def by_heads(features: Tensor, axes: int) -> Tensor:
     """As [nodes, heads, columns], where the heads are the first `axes` of each node's features."""
     shape = features.shape
     return features.reshape(shape[0], math.prod(shape[1 : 1 + axes]), math.prod(shape[1 + axes :]))
-
-
-def fake_reduction(x: Tensor, _weight: Any, _src: Tensor, _dst: Tensor, _by_dst: Tensor, size: int, *_: Any) -> Tensor:
-    return x.new_empty(size, *x.shape[1:])
-
-
-def fake_dots(left: Tensor, _right: Tensor, src: Tensor, *_: Any) -> Tensor:
-    return left.new_empty(src.shape[0], left.shape[1])
 
 
 _TIES = "Tensor? at_src, Tensor? src_weight, Tensor? at_dst, Tensor? dst_weight"
@@ -43,16 +31,14 @@ reduced_edges = define(
     "_reduced_edges_no_grad(Tensor x, Tensor? weight, Tensor src, Tensor dst, Tensor by_dst, SymInt size, str reduce, "
     f"{_TIES}) -> Tensor",
     _unfused.reduced_edges,
-    fake=fake_reduction,
+    fake=lambda x, _weight, _src, _dst, _by_dst, size, *_: x.new_empty(size, *x.shape[1:]),
     planner=edges.reduced_edges,
     counted_as=edges.NAME,
-    logger=logger,
 )
 dotted_edges = define(
     f"_dotted_edges_no_grad(Tensor left, Tensor right, Tensor src, Tensor dst, Tensor by_src, {_TIES}) -> Tensor",
     _unfused.dotted_edges,
-    fake=fake_dots,
+    fake=lambda left, _right, src, *_: left.new_empty(src.shape[0], left.shape[1]),
     planner=edges.dotted_edges,
     counted_as=edges.NAME,
-    logger=logger,
 )

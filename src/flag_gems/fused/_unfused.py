@@ -1,4 +1,4 @@
-"""The operators of ops/_common/edges.py in plain PyTorch, for where no kernel can run. These write out every term."""
+"""The operators of ops/graph/edges.py in plain PyTorch, for where no kernel can run. These write out every term."""
 
 import torch
 from torch import Tensor

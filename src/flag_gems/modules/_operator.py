@@ -1,6 +1,5 @@
 """The layer's forward as one operator, and the two products that it and its gradients of any order are made of."""
 
-import logging
 import math
 from typing import Any, NamedTuple
 
@@ -15,8 +14,6 @@ from ..ops.sparse.sampled_blocks import LAYER
 from ..runtime.compat.dispatcher import is_watched
 from ..runtime.compat.tensors import is_transforming
 from . import _plain
-
-logger = logging.getLogger("flag_gems.modules")
 
 
 class _Blocks(NamedTuple):
@@ -57,34 +54,24 @@ def _sddmm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return *sddmm_backward(ctx.storage, Form(False), grad, left, right, ctx.needs_input_grad), *[None] * 4
 
 
-def _fake_spmm(x: Tensor, *rest: Any) -> Tensor:
-    return x.new_empty(x.shape[0], rest[-2])
-
-
-def _fake_sddmm(left: Tensor, _right: Tensor, _offsets: Tensor, indices: Tensor, *block: int) -> Tensor:
-    return left.new_empty(indices.shape[0], *block)
-
-
 _spmm_no_grad = define(
     "_layer_spmm_no_grad(Tensor x, Tensor values, Tensor? bias, Tensor offsets, Tensor indices, SymInt size, "
     "bool transposes) -> Tensor",
     _plain.layer_spmm,
-    fake=_fake_spmm,
+    fake=lambda x, *rest: x.new_empty(x.shape[0], rest[-2]),
     planner=sampled_blocks.layer_spmm,
     counted_as=LAYER,
-    logger=logger,
 )
 _sddmm_no_grad = define(
     "_layer_sddmm_no_grad(Tensor left, Tensor right, Tensor offsets, Tensor indices, SymInt height, SymInt width) "
     "-> Tensor",
     _plain.layer_sddmm,
-    fake=_fake_sddmm,
+    fake=lambda left, _right, _offsets, indices, *block: left.new_empty(indices.shape[0], *block),
     planner=sampled_blocks.layer_sddmm,
     counted_as=LAYER,
-    logger=logger,
 )
-_spmm = differentiable("BlockSparseLinear", _spmm_no_grad, _plain.layer_spmm, _fake_spmm, _save_spmm, _spmm_backward, 3)
-_sddmm = differentiable("SampledBlocks", _sddmm_no_grad, _plain.layer_sddmm, _fake_sddmm, _save_sddmm, _sddmm_backward)
+_spmm = differentiable("BlockSparseLinear", _spmm_no_grad, _save_spmm, _spmm_backward, 3)
+_sddmm = differentiable("SampledBlocks", _sddmm_no_grad, _save_sddmm, _sddmm_backward)
 
 
 def _decomposition(

@@ -1,4 +1,4 @@
-"""The layer's two products in plain PyTorch, through a dense weight. ops/_common/sampled_blocks.py has the formulas."""
+"""The layer's two products in plain PyTorch, through a dense weight. ops/sparse/sampled_blocks.py has the formulas."""
 
 import torch
 from torch import Tensor

@@ -9,22 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.common.access import Access, Axis, Index
 from ..kernels.common.dtypes import computed_in
 from ..kernels.gather.read import plan_read
 from ..kernels.scatter.segmented_reduce import plan_segmented_reduce
 from ..kernels.scatter.update import plan_in_order
 from ..kernels.scatter.write import plan_write
 from ..kernels.sort.choice import plan_sort
-from ..kernels.sort.rows import Rows
+from ..kernels.sort.rows import Rows, rows_of_index
 from ..kernels.sort.runs import plan_runs
 from ..runtime.executor import planner
 from ..runtime.fallback import DecomposeError, UnsupportedError, rejected
 from ..runtime.operand import Operand, SparseOperand, contiguous_strides, is_same_tensor
 from ..runtime.plan import Slot
 from ..runtime.scalars import Number
-from ..runtime.tracing import copied, invoke, new, resize_to_count, scalar_bits, workspace
-from ._common.aliasing import apart_from, check_disjoint, check_writable, copy_for_update
+from ..runtime.tracing import copied, invoke, new, resize_to_count, scalar_bits
+from ._common.aliasing import apart_from, check_disjoint, check_writable, target_of
 from ._common.checks import FLOATS, check_operands
 from ._common.slices import access_slices
 
@@ -69,13 +68,9 @@ def _rows_of(name: str, sparse: Any, *dense: Any) -> tuple[Operand, Operand]:
         raise UnsupportedError(f"{data.dtype} data")
     check_operands(name, data, indices, values, *dense)
     if dense and data.shape != sparse.shape:
-        raise rejected(
-            RuntimeError(f"{name}(): expected equal shapes, but got {list(data.shape)} and {list(sparse.shape)}")
-        )
+        raise rejected(f"{name}(): expected equal shapes, but got {list(data.shape)} and {list(sparse.shape)}")
     if values.shape != (indices.shape[1], *sparse.shape[1:]) or not sparse.shape[0]:  # PyTorch does not check them
-        raise rejected(
-            RuntimeError(f"{name}(): the indices and values do not make a tensor of shape {list(sparse.shape)}")
-        )
+        raise rejected(f"{name}(): the indices and values do not make a tensor of shape {list(sparse.shape)}")
     return Operand(indices.shape[1:], indices.strides[1:], indices.pointer), values
 
 
@@ -89,9 +84,7 @@ def _coalesce(sparse: SparseOperand) -> Slot:
         raise DecomposeError
     index, values = _rows_of("coalesce", sparse)
     (length, *row), size, where = values.shape, sparse.shape[0], values.device
-    table = Operand((size,), (1,), workspace(0, torch.int8, where))  # a sort needs only its shape
-    axis, lookup = Axis(length, 0, 0, index.strides), Index(index.pointer, size, 1)
-    keys, order = plan_sort(Rows.of(Access(table, None, (axis,), (lookup,), vectorizes=False)))
+    keys, order = plan_sort(rows_of_index(index, size))
     distinct, count = new((length,), torch.int64, where), new((), torch.int64, where)
     runs = plan_runs(keys, length, distinct.pointer, count.pointer)
 
@@ -119,7 +112,7 @@ def _sparse_add(inp: Operand, other: SparseOperand, alpha: Number, out: Operand)
         raise UnsupportedError("operands of different dtypes")
     alpha_bits = None if alpha == 1 else scalar_bits(alpha, computed_in(inp.dtype))
     if not is_same_tensor(inp, out):
-        copy_for_update(name, inp, out, inputs=other.parts)
+        target_of(name, inp, out, inputs=other.parts)
     check_writable(out)
     check_disjoint(out, index)
     access = access_slices(out, 0, index, apart_from(out, values))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..kernels.gather.read import plan_read
 from ..kernels.scatter.update import plan_in_order
+from ..kernels.sort.rows import Rows
 from ..runtime.compat.tensors import is_tracked
 from ..runtime.executor import planner
 from ..runtime.fallback import DecomposeError, UnsupportedError, decompose_if_subclass_like, rejected
@@ -14,7 +15,6 @@ from ..runtime.operand import Operand
 from ..runtime.tracing import new, reshaped, zeroed
 from ._common.checks import check_index_dtype, check_indexable, check_operands
 from ._common.slices import access_slices
-from ._common.table_gradients import new_gradient, rows_of_gradient
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ def embedding(
 def _embedding(weight: Operand, indices: Operand) -> Operand:
     check_operands("embedding", weight, indices)
     if len(weight.shape) != 2:
-        raise rejected(RuntimeError(f"embedding(): 'weight' must be 2-D, but has shape {list(weight.shape)}"))
+        raise rejected(f"embedding(): 'weight' must be 2-D, but has shape {list(weight.shape)}")
     check_index_dtype("embedding", indices)
     check_indexable("embedding", weight, 0, indices)
     out = new((*indices.shape, weight.shape[1]), weight.dtype, weight.device)
@@ -71,19 +71,23 @@ def embedding_dense_backward(
 def _dense_backward(grad: Operand, indices: Operand, num_weights: int, padding_idx: int, mean: bool) -> Operand:
     name, shape = "embedding_backward", (*indices.shape, *grad.shape[-1:])
     if grad.shape and grad.numel != math.prod(shape):
-        raise rejected(
-            RuntimeError(f"{name}(): shape {list(shape)} is invalid for a gradient of shape {list(grad.shape)}")
-        )
+        raise rejected(f"{name}(): shape {list(shape)} is invalid for a gradient of shape {list(grad.shape)}")
     check_operands(name, grad, indices)
     check_index_dtype(name, indices)
     if not grad.dtype.is_floating_point:
         raise UnsupportedError(f"{grad.dtype} data")
     if not grad.shape:
-        raise rejected(IndexError(f"{name}(): the gradient must have at least one dimension"))
+        raise rejected(f"{name}(): the gradient must have at least one dimension", IndexError)
     out = new_gradient(name, num_weights, grad)
     if not grad.numel:
         return zeroed(out)
     check_indexable(name, out, 0, indices)
     access = access_slices(out, 0, indices, reshaped(grad, shape))
-    plan_in_order(rows_of_gradient(access, padding_idx), "add", mean=bool(mean))
+    plan_in_order(Rows.of(access, skipped=padding_idx, fresh=True), "add", mean=bool(mean))
     return out
+
+
+def new_gradient(name: str, num_weights: int, grad: Operand, spare_rows: int = 0) -> Operand:
+    if num_weights < 0:
+        raise rejected(f"{name}(): num_weights must not be negative, but is {num_weights}")
+    return new((num_weights + spare_rows, grad.shape[-1]), grad.dtype, grad.device)

@@ -11,6 +11,7 @@ from ..kernels.gather.row_dots import plan_row_dots
 from ..kernels.scatter.row_gather import RowGather
 from ..kernels.scatter.segmented_reduce import plan_segmented_reduce
 from ..kernels.scatter.update import plan_update
+from ..kernels.sort.rows import Rows
 from ..runtime.executor import planner
 from ..runtime.fallback import final, rejected
 from ..runtime.operand import Operand
@@ -27,7 +28,7 @@ from ._common.checks import (
 )
 from ._common.elements import access_elements
 from ._common.slices import access_slices
-from ._common.table_gradients import new_gradient, rows_of_gradient
+from .embedding import new_gradient
 
 logger = logging.getLogger(__name__)
 
@@ -89,7 +90,7 @@ def _forward(
     _check("embedding_bag", mode, weight, scales, indices, offsets)
     count, length, where = offsets.numel - has_last_offset, indices.numel, weight.device
     if count < 0:
-        raise rejected(RuntimeError("embedding_bag(): with include_last_offset there must be at least one offset"))
+        raise rejected("embedding_bag(): with include_last_offset there must be at least one offset")
     check_indexable("embedding_bag", weight, 0, indices)
     dtype, out = indices.dtype, new((count, weight.shape[1]), weight.dtype, where)
     bag_of, sizes = new((length,), dtype, where), new(offsets.shape, dtype, where)
@@ -145,24 +146,22 @@ def _check(name: str, mode: int, matrix: Operand, scales: Operand | None, *lists
         check_index_dtype(name, integers)
     if len(matrix.shape) != 2 or any(len(integers.shape) != 1 for integers in lists):
         shapes = ", ".join(str(list(item.shape)) for item in (matrix, *lists))
-        raise rejected(RuntimeError(f"{name}(): expected a matrix and vectors of integers, but got shapes {shapes}"))
+        raise rejected(f"{name}(): expected a matrix and vectors of integers, but got shapes {shapes}")
     if matrix.dtype not in FLOATS:
         error = RuntimeError if matrix.device.type == "cpu" else NotImplementedError
-        raise rejected(error(f"{name}(): expected floating-point data, but got {matrix.dtype}"))
+        raise rejected(f"{name}(): expected floating-point data, but got {matrix.dtype}", error)
     if mode not in (SUM, MEAN, MAX):
-        raise rejected(RuntimeError(f"{name}(): mode must be 0 (sum), 1 (mean) or 2 (max), but is {mode}"))
+        raise rejected(f"{name}(): mode must be 0 (sum), 1 (mean) or 2 (max), but is {mode}")
     if scales and (mode, scales.dtype, scales.shape) != (SUM, matrix.dtype, lists[0].shape):
         raise rejected(
-            RuntimeError(
-                f"{name}(): per_sample_weights need mode 'sum', dtype {matrix.dtype} and shape {list(lists[0].shape)}, "
-                f"but got {MODES[mode]!r}, {scales.dtype} and {list(scales.shape)}"
-            )
+            f"{name}(): per_sample_weights need mode 'sum', dtype {matrix.dtype} and shape {list(lists[0].shape)}, "
+            f"but got {MODES[mode]!r}, {scales.dtype} and {list(scales.shape)}"
         )
 
 
 def _check_lengths(fit: bool, message: str) -> None:
     if not fit:
-        raise final(RuntimeError(f"embedding_bag_backward(): {message}"))
+        raise final(f"embedding_bag_backward(): {message}")
 
 
 def _embedding_bag_dense_backward(
@@ -214,7 +213,7 @@ def _sum_backward(
         weights=as_contiguous(scales).pointer if scales else None,
     )
     access = access_slices(out, 0, indices, grad._replace(shape=(indices.numel, grad.shape[1]), strides=(0, 1)))
-    plan_segmented_reduce(rows_of_gradient(access, padding), "add", mean=bool(by_frequency), gather=gather)
+    plan_segmented_reduce(Rows.of(access, padding, fresh=True), "add", mean=bool(by_frequency), gather=gather)
     return out
 
 

@@ -36,7 +36,7 @@ def embedding_renorm_(inp: Tensor, indices: Tensor, max_norm: float, norm_type: 
 def _renorm(table: Operand, indices: Operand, max_norm: float, norm_type: float) -> Operand:
     check_operands(name := "embedding_renorm_", table, indices)
     if len(table.shape) != 2:
-        raise rejected(RuntimeError(f"{name}(): expected a matrix, but got shape {list(table.shape)}"))
+        raise rejected(f"{name}(): expected a matrix, but got shape {list(table.shape)}")
     check_index_dtype(name, indices)
     if table.dtype not in FLOATS:
         raise UnsupportedError(f"{table.dtype} data")

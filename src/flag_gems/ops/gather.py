@@ -30,11 +30,9 @@ def _gather(inp: Operand, dim: int, index: Operand, out: Operand | None) -> Oper
     check_operands("gather", inp, index)
     dim = wrap_dim(dim, inp)
     check_elements("gather", inp, dim, index)
-    out = (
+    if out:
         prepare_out("gather", out, index.shape, inp, [inp], may_be=[index])
-        if out
-        else new(index.shape, inp.dtype, inp.device)
-    )
+    out = out or new(index.shape, inp.dtype, inp.device)
     if index.numel:
         plan_read(access_elements(inp, dim, index, out))
     return out

@@ -12,7 +12,7 @@ from ..runtime.operand import Operand
 from ..runtime.scalars import Number
 from ..runtime.tracing import RetryError, copied, scalar_bits
 from ._common.aliasing import check_disjoint, is_expanded
-from ._common.checks import check_indexable, check_long_index, check_operands, wrap_dim
+from ._common.checks import check_index_dtype, check_indexable, check_operands, wrap_dim
 from ._common.slices import access_slices
 
 logger = logging.getLogger(__name__)
@@ -34,9 +34,7 @@ def index_fill_(inp: Tensor, dim: int, index: Tensor, value: Tensor | Number) ->
 
 def _scalar_in(value: Operand) -> Number:
     if value.shape:
-        raise rejected(
-            RuntimeError(f"index_fill(): the value must have no dimensions, but has shape {list(value.shape)}")
-        )
+        raise rejected(f"index_fill(): the value must have no dimensions, but has shape {list(value.shape)}")
     if value.device.type != "cpu":  # PyTorch waits for it too
         raise RetryError((value, [copied(value, device=torch.device("cpu"))]))
     return value.pointer.buffer.scalar
@@ -45,17 +43,15 @@ def _scalar_in(value: Operand) -> Number:
 @planner
 def _index_fill(inp: Operand, dim: int, index: Operand, value: Operand | Number, in_place: bool) -> Operand:
     check_operands("index_fill", inp, index)
-    check_long_index("index_fill", index, IndexError)
+    check_index_dtype("index_fill", index, IndexError, only_long=True)
     dim = wrap_dim(dim, inp)
     if len(index.shape) > 1:
-        raise rejected(
-            RuntimeError(f"index_fill(): Index has to be a vector or a scalar, but has shape {list(index.shape)}")
-        )
+        raise rejected(f"index_fill(): Index has to be a vector or a scalar, but has shape {list(index.shape)}")
     if in_place and is_expanded(inp):
         raise UnsupportedError("an expanded destination")
     scalar = _scalar_in(value) if isinstance(value, Operand) else value
     if isinstance(scalar, complex):
-        raise rejected(RuntimeError("index_fill(): Converting complex Scalar to non-complex type is not supported"))
+        raise rejected("index_fill(): Converting complex Scalar to non-complex type is not supported")
     target = (inp if in_place else copied(inp, keep_order=True)).at_least_1d()
     check_disjoint(target, index)
     shape = (*target.shape[:dim], index.numel, *target.shape[dim + 1 :])

@@ -55,21 +55,15 @@ def _index_put(
     given, scalar = list(filter(None, indices)), values.pointer.buffer.scalar
     is_one_mask = len(given) == 1 and given[0].dtype == torch.bool and given[0].device == inp.device
     if scalar is not None and is_one_mask and not accumulate:
-        return _fill(
-            inp if in_place else copied(inp, keep_order=True),
-            [index is None for index in indices].index(False),
-            given[0],
-            scalar,
-        )
+        dim = [index is None for index in indices].index(False)
+        return _fill(inp if in_place else copied(inp, keep_order=True), dim, given[0], scalar)
     is_scalar = scalar is not None and not values.shape
     if not is_scalar:
         check_operands("index_put", inp, values)
     if values.dtype != inp.dtype:
         raise rejected(
-            RuntimeError(
-                f"Index put requires the source and destination dtypes match, got {inp.dtype} for the destination "
-                f"and {values.dtype} for the source."
-            )
+            f"Index put requires the source and destination dtypes match, got {inp.dtype} for the destination "
+            f"and {values.dtype} for the source."
         )
     for other in (values, *given) if in_place else ():
         check_disjoint(inp, other)
@@ -80,10 +74,8 @@ def _index_put(
     trailing = zip(reversed(values.shape), reversed(shape), strict=False)
     if len(values.shape) > len(shape) or any(size not in (1, wanted) for size, wanted in trailing):
         raise rejected(
-            RuntimeError(
-                f"shape mismatch: value tensor of shape {list(values.shape)} cannot be broadcast to indexing result "
-                f"of shape {list(shape)}"
-            )
+            f"shape mismatch: value tensor of shape {list(values.shape)} cannot be broadcast to indexing result "
+            f"of shape {list(shape)}"
         )
     if 0 in shape:
         return target
@@ -98,10 +90,8 @@ def _index_put(
 
 def _fill(target: Operand, dim: int, mask: Operand, value: Number) -> Operand:
     check_disjoint(target, mask, may_coincide=True)  # each entry is read before it is written
-    strides, bits = (
-        (*[0] * dim, *mask.strides, *[0] * (len(target.shape) - dim - len(mask.shape))),
-        scalar_bits(value, target.dtype),
-    )
+    strides = (*[0] * dim, *mask.strides, *[0] * (len(target.shape) - dim - len(mask.shape)))
+    bits = scalar_bits(value, target.dtype)
     if target.numel:
         plan_fill(target, Operand(target.shape, strides, mask.pointer), bits)
     return target

@@ -4,10 +4,6 @@ import logging
 
 from torch import Tensor
 
-from ..runtime.executor import planner
-from ..runtime.fallback import rejected
-from ..runtime.operand import Operand
-from ._common.combining import reduction_named
 from ._common.slice_updates import update_slices
 
 logger = logging.getLogger(__name__)
@@ -24,7 +20,7 @@ def index_reduce(
     out: Tensor | None = None,
 ) -> Tensor:
     """A copy of `inp` in which out[i, r, k] reduces every source[i, j, k] whose index[j] is r, for dim 1."""
-    out = _index_reduce(inp, dim, index, source, reduce, include_self, False, out)
+    out = update_slices("index_reduce", inp, dim, index, source, out, 1, reduce, include_self)
     logger.debug("GEMS INDEX_REDUCE")
     return out
 
@@ -33,25 +29,6 @@ def index_reduce_(
     inp: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
     """`index_reduce`, in place."""
-    _index_reduce(inp, dim, index, source, reduce, include_self, True, None)
+    update_slices("index_reduce_", inp, dim, index, source, None, 1, reduce, include_self)
     logger.debug("GEMS INDEX_REDUCE_")
     return inp
-
-
-@planner
-def _index_reduce(
-    inp: Operand,
-    dim: int,
-    index: Operand,
-    source: Operand,
-    reduce: str,
-    include_self: bool,
-    in_place: bool,
-    out: Operand | None,
-) -> Operand:
-    if reduce not in ("prod", "mean", "amax", "amin"):  # PyTorch's derivative knows no others
-        raise rejected(
-            RuntimeError(f"index_reduce(): Expected reduce to be one of prod, mean, amax or amin but got {reduce}.")
-        )
-    reduction = reduction_named(reduce, include_self, inp.dtype)
-    return update_slices("index_reduce", inp, dim, index, source, reduction, in_place, out)

@@ -30,12 +30,10 @@ def _index_select(inp: Operand, dim: int, index: Operand, out: Operand | None) -
     on_cpu = inp.device.type == "cpu"  # PyTorch's exception types depend on the device
     if len(index.shape) > 1:
         error = IndexError if on_cpu else RuntimeError
-        raise rejected(error(f"index_select(): Index is supposed to be a vector, but has shape {list(index.shape)}"))
+        raise rejected(f"index_select(): Index is supposed to be a vector, but has shape {list(index.shape)}", error)
     check_index_dtype("index_select", index, RuntimeError if on_cpu else NotImplementedError)
     if not inp.shape and index.numel != 1:
-        raise rejected(
-            RuntimeError(f"index_select(): Index to scalar can have only 1 value, got {index.numel} value(s)")
-        )
+        raise rejected(f"index_select(): Index to scalar can have only 1 value, got {index.numel} value(s)")
     shape = (*inp.shape[:dim], index.numel, *inp.shape[dim + 1 :]) if inp.shape else ()
     check_indexable("index_select", inp, dim, index)
     out = prepare_out("index_select", out, shape, inp, [inp, index]) if out else new(shape, inp.dtype, inp.device)

@@ -36,9 +36,7 @@ def _masked_scatter(inp: Operand, mask: Operand, source: Operand, in_place: bool
     if in_place:
         check_writable(inp)
         if table.shape != inp.shape:
-            raise rejected(
-                RuntimeError(f"masked_scatter_(): the mask cannot be expanded to the shape {list(inp.shape)}")
-            )
+            raise rejected(f"masked_scatter_(): the mask cannot be expanded to the shape {list(inp.shape)}")
     out = None if in_place else new(table.shape, inp.dtype, inp.device)
     if table.numel:
         source = copied(source) if in_place and may_overlap(inp, source) else as_contiguous(source)

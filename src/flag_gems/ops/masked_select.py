@@ -54,7 +54,7 @@ def masked_scatter_backward(grad_output: Tensor, mask: Tensor, sizes: Sequence[i
 def _masked_scatter_backward(grad: Operand, mask: Operand, sizes: list[int]) -> Operand:
     table = broadcast_with_mask("masked_scatter_backward", grad, mask)
     if any(size < 0 for size in sizes):
-        raise rejected(RuntimeError(f"masked_scatter_backward(): invalid shape {sizes}"))
+        raise rejected(f"masked_scatter_backward(): invalid shape {sizes}")
     out = zeroed(new(sizes, grad.dtype, grad.device))
     if table.numel:
         plan_masked_select(table, plan_ranks(full_mask(mask, table)), out.pointer, out.numel)

@@ -35,9 +35,9 @@ def _put(inp: Operand, index: Operand, source: Operand, accumulate: bool, in_pla
     check_operands("put", inp, index, source)
     check_flat("put", inp, index)
     if source.dtype != inp.dtype:
-        raise rejected(RuntimeError(f"put(): self ({inp.dtype}) and source ({source.dtype}) must have the same dtype"))
+        raise rejected(f"put(): self ({inp.dtype}) and source ({source.dtype}) must have the same dtype")
     if source.numel != index.numel:
-        raise rejected(IndexError(f"put(): source has {source.numel} elements, but index has {index.numel}"))
+        raise rejected(f"put(): source has {source.numel} elements, but index has {index.numel}", IndexError)
     target = inp if in_place else copied(inp, keep_order=True)
     check_writable(target)
     source = apart_from(target, source)

@@ -20,7 +20,7 @@ REDUCTIONS = {"sum": "sum", "mean": "mean", "amax": "amax", "max": "amax", "amin
 def _sparse_mm_reduce_impl(sparse: Tensor, dense: Tensor, reduce: str) -> tuple[Tensor, Tensor]:
     """`torch.sparse.mm(sparse, dense, reduce)`, and for the gradient of an extreme, the elements that won."""
     if reduce not in REDUCTIONS:
-        raise rejected(RuntimeError(f"sparse.mm(): reduce must be one of {', '.join(REDUCTIONS)}, but is {reduce!r}"))
+        raise rejected(f"sparse.mm(): reduce must be one of {', '.join(REDUCTIONS)}, but is {reduce!r}")
     reduce, dtype = REDUCTIONS[reduce], dense.dtype
     finds_winners = reduce in EXTREMES and torch.is_grad_enabled() and (sparse.requires_grad or dense.requires_grad)
     if finds_winners and sparse.dtype == dtype != computed_in(dtype):  # rounded terms would tie with the winner

@@ -98,10 +98,8 @@ class _Adapter:
             return False
         if any(method(name) is not getattr(self._base, name) for name in ("aggregate", "update", "_index_select")):
             return False
-        if method("edge_update") is not self._base.edge_update and (method("edge_update"), x.dim()) != (
-            self._attention,
-            3,
-        ):
+        is_attention = (method("edge_update"), x.dim()) == (self._attention, 3)
+        if method("edge_update") is not self._base.edge_update and not is_attention:
             return False  # its rows are selected here too; attention's own have two dimensions
         if method("propagate") is not self._base.propagate and not layer.propagate.__module__.endswith("_propagate"):
             return False  # it is neither the library's own nor generated from that

@@ -100,12 +100,7 @@ def _flags() -> list[str]:
 
 
 def _target() -> Path:
-    made_from = (
-        SOURCE.read_bytes(),
-        _flags(),
-        torch.__version__,
-        torch.version.git_version,
-        sysconfig.get_config_var("SOABI"),
-    )
+    releases = torch.__version__, torch.version.git_version, sysconfig.get_config_var("SOABI")
+    made_from = SOURCE.read_bytes(), _flags(), *releases
     name = f"executor-{hashlib.sha256(repr(made_from).encode()).hexdigest()[:20]}.so"
     return Path(triton.knobs.cache.dir).absolute() / "flag_gems" / name

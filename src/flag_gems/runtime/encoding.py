@@ -75,13 +75,8 @@ def _work(plan: Plan, kernels: list[driver.Kernel] | None, handle_of: Callable[[
     words = [DEVICE_TYPES[where.type], -1 if where.index is None else where.index, bool(kernels), plan.slots]
     words.append(len(plan.allocations))
     for made in plan.allocations:
-        words += (
-            made.slot,
-            TYPE_NUMBERS[made.dtype],
-            made.device in gpus,
-            *_counted(made.shape),
-            *_counted(made.strides),
-        )
+        words += made.slot, TYPE_NUMBERS[made.dtype], made.device in gpus
+        words += *_counted(made.shape), *_counted(made.strides)
     words.append(len(plan.steps))
     for step in plan.steps:
         words += _invocation(step, handle_of) if isinstance(step, Invocation) else _launch(step, kernels.pop(0))

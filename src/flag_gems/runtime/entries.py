@@ -15,17 +15,13 @@ from .cpp_executor import lock
 OFF, ON, IN_PYTHON = range(3)  # an entry's calls pass beneath, run without Python where they can, or run in Python
 
 
-def _always() -> ctypes.c_int64:
-    return ctypes.c_int64(ON)
-
-
 @dataclass(frozen=True, eq=False)
 class Entry:
     overload: Any
     key: str
     # Takes the key set and the arguments. NotImplemented passes the call to the kernel beneath; None is a fallthrough.
     kernel: Callable[..., Any] | None
-    on: ctypes.c_int64 = field(default_factory=_always)  # one of the three settings above
+    on: ctypes.c_int64 = field(default_factory=lambda: ctypes.c_int64(ON))  # one of the three settings above
     planned: cpp_executor.Planned | None = None
     layouts: tuple[torch.layout, ...] = ()  # if given, a call passes beneath unless a tensor has one of these
     has_derivative: bool = False  # `kernel` gets every call that autograd tracks; without a plan, it needs no other
@@ -113,11 +109,8 @@ class Entries:
         def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
             is_ours = entry.on.value and not self.executor  # whose entry, above this one, has had its turn
             self.are_in_cpp()
-            if (
-                is_ours
-                and entry.concerns(args)
-                and (result := entry.kernel(keyset, *args, **kwargs)) is not NotImplemented
-            ):
+            result = entry.kernel(keyset, *args, **kwargs) if is_ours and entry.concerns(args) else NotImplemented
+            if result is not NotImplemented:
                 return result
             if beneath is None:
                 name = entry.overload.name()

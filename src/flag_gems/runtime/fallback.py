@@ -33,15 +33,18 @@ def decompose_if_subclass_like(*tensors: Any) -> None:
         raise DecomposeError
 
 
-def rejected(error: Exception) -> Exception:
+def rejected(message: str, kind: type[Exception] = RuntimeError) -> Exception:
     """For a check to raise. What PyTorch accepts depends on the device and the release, so it gets the last word."""
-    vars(error)["flag_gems_verdict"] = "rejected"
-    return error
+    return _judged(kind(message), "rejected")
 
 
-def final(error: Exception) -> Exception:
+def final(message: str, kind: type[Exception] = RuntimeError) -> Exception:
     """For a check of a call that would make PyTorch lose data, read out of bounds or stop at a device-side assert."""
-    vars(error)["flag_gems_verdict"] = "final"
+    return _judged(kind(message), "final")
+
+
+def _judged(error: Exception, verdict: str) -> Exception:
+    vars(error)["flag_gems_verdict"] = verdict
     return error
 
 
@@ -59,7 +62,7 @@ def rejections_are_final() -> Iterator[None]:
         yield
     except Exception as error:
         if is_rejection(error):
-            final(error)
+            _judged(error, "final")
         raise
 
 

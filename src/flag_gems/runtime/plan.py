@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+import triton.language as tl
 
 from .operand import Operand
 from .tape import Instruction
@@ -59,9 +60,7 @@ class Variant(NamedTuple):
     """All that a compiled kernel depends on."""
 
     kernel: Any
-    kinds: tuple[
-        Any, ...
-    ]  # of its arguments, nested alike: a pointer's dtype, int, Int64, float, or a constexpr itself
+    kinds: tuple[Any, ...]  # of its arguments, nested alike: a pointer's dtype, int, Int64, float, or a constexpr
     wide: bool  # whether its integers have 64 bits, and not 32
     num_warps: int
     num_stages: int | None
@@ -127,5 +126,5 @@ def leaves_of(items: Iterable[Any]) -> Iterator[Any]:
     for item in items:
         if is_group(item):
             yield from leaves_of(item)
-        elif item is not None:
+        elif item is not None and type(item) is not tl.constexpr:
             yield item

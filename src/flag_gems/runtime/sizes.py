@@ -40,8 +40,8 @@ def _comparison(function: Callable[[Any, Any], bool], holds: Callable[[Any, Any,
         if isinstance(a, int) and isinstance(b, int):
             return holds(a, b, _is_less, _is_equal)
         if isinstance(b, int | float):
-            tests = [functools.partial(_real_test, op) for op in (Op.REAL_LESS, Op.REAL_EQUAL)]
-            return holds(_bits(a), _bits(b), *tests)
+            tests = [functools.partial(apply, op) for op in (Op.REAL_LESS, Op.REAL_EQUAL)]
+            return bool(holds(_bits(a), _bits(b), *tests))
         return function(pinned(a), b) if isinstance(b, numbers.Number) else NotImplemented
 
     return compare
@@ -216,10 +216,6 @@ def _is_less(a: Any, b: Any) -> bool:
     return holds
 
 
-def _real_test(op: Op, a: Any, b: Any) -> bool:
-    return bool(apply(op, a, b))
-
-
 def _at_most(a: Any, b: Any, less: Method, equal: Method) -> bool:
     return not less(b, a) if less is _is_less else less(a, b) or equal(a, b)  # a NaN is neither
 
@@ -236,12 +232,8 @@ def apply(op: Op, a: Any, b: Any) -> Any:
     """Records nothing where the result is known for the whole class."""
     if type(a) is not Size and type(b) is not Size and Real not in (type(a), type(b)):
         return FUNCTIONS[op](a, b)
-    if not (isinstance(a, int) and isinstance(b, int)):
+    if not all(isinstance(operand, int) for operand in (a, b)):
         raise TypeError(f"{op.name.lower()} of traced numbers takes integers, but got {a!r} and {b!r}")
-    return _recorded(op, a, b)
-
-
-def _recorded(op: Op, a: Any, b: Any) -> Any:
     if type(a) is not Size:
         if op in _COMMUTATIVE:
             a, b = b, a

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
+import triton.language as tl
 
 from .arguments import Description
 from .compat import dispatcher
@@ -101,9 +102,13 @@ def copied(
 ) -> Operand:
     """A copy that is contiguous, or with `keep_order` has the strides that `clone()` would give it."""
     strides = clone_strides(source) if keep_order else None
-    result = new(source.shape, dtype or source.dtype, device or source.device, strides)
-    invoke(torch.ops.aten.copy_.default, result, source)
-    return result
+    return filled(new(source.shape, dtype or source.dtype, device or source.device, strides), source)
+
+
+def filled(target: Operand, source: Operand) -> Operand:
+    """`target`, after a copy of `source`, which may broadcast."""
+    invoke(torch.ops.aten.copy_.default, target, source)
+    return target
 
 
 def as_contiguous(source: Operand, dtype: torch.dtype | None = None) -> Operand:
@@ -113,11 +118,8 @@ def as_contiguous(source: Operand, dtype: torch.dtype | None = None) -> Operand:
 
 def expanded_copy(source: Operand, shape: Sequence[int]) -> Operand:
     """`source` broadcast to a contiguous `shape`; itself, if it will do."""
-    if source.shape == tuple(shape):
-        return as_contiguous(source)
-    result = new(shape, source.dtype, source.device)
-    invoke(torch.ops.aten.copy_.default, result, source)
-    return result
+    is_whole = source.shape == tuple(shape)
+    return as_contiguous(source) if is_whole else filled(new(shape, source.dtype, source.device), source)
 
 
 def reshaped(source: Operand, shape: Sequence[int]) -> Operand:
@@ -150,7 +152,7 @@ def scalar_bits(value: Any, dtype: torch.dtype) -> Int64:
         is_traced = type(value) is Size
         return Int64(apply(Op.INTEGER_BITS, value, TYPE_NUMBERS[dtype]) if is_traced else bits_as(value, dtype))
     except RuntimeError as error:
-        raise final(error) from None  # no guard records an overflow
+        raise final(str(error)) from None  # no guard records an overflow
 
 
 def launch(
@@ -159,7 +161,7 @@ def launch(
     /,
     *,
     max_offset: int,
-    num_warps: int = 4,
+    num_warps: int | None = None,
     num_stages: int | None = None,
     maxnreg: int | None = None,
     launch_pdl: bool = False,
@@ -168,36 +170,43 @@ def launch(
 ) -> None:
     """Launches a kernel with its arguments by name. A number causes no compilation unless it is a constexpr.
 
-    A float arrives in fp32, as in any launch of Triton's.
+    A float arrives in fp32, as in any launch of Triton's. An argument may be a named tuple. If its name, or a field's,
+    is in capitals, all that it holds are constexprs.
     `max_offset`, the largest offset that the kernel computes, decides between 32-bit and 64-bit integers.
-    `extra_smem` is the bytes for `smem`, a multiple of 16. The other options are Triton's.
-    A parameter OPERATOR gets the operator's name.
+    `extra_smem` is the bytes for `smem`, a multiple of 16. The other options are Triton's, but `launch_pdl` counts only
+    on a card that has PDL, and `num_warps` follows from an argument THREADS.
+    A kernel need not be given OPERATOR, which is the operator's name, or USE_PDL and PTX, which say what the card has.
     """
     current, constexprs = _current.get(), parameters_of(kernel)
-    if "OPERATOR" in constexprs:
-        arguments["OPERATOR"] = current.operator
-    if arguments.keys() != constexprs.keys():
-        raise TypeError(f"{kernel.__name__} was launched with, or without, {arguments.keys() ^ constexprs.keys()}")
-    arguments = {
-        name: (_as_constexpr if fixed else _as_argument)(arguments[name]) for name, fixed in constexprs.items()
+    given = {
+        name: pinned(item) if constexprs.get(name) else _as_argument(name, item) for name, item in arguments.items()
     }
-    leaves = list(leaves_of([value for name, value in arguments.items() if not constexprs[name]]))
+    leaves = list(leaves_of([value for name, value in given.items() if not constexprs.get(name)]))
     current.device = next(leaf.buffer.device for leaf in leaves if type(leaf) is Pointer)
+    card = hardware(current.device)
+    known: dict[str, Any] = {"OPERATOR": current.operator, "USE_PDL": card.has_pdl, "PTX": card.has_ptx} | given
+    if odd := (given.keys() - constexprs.keys()) | (constexprs.keys() - known.keys()):
+        raise TypeError(f"{kernel.__name__} was launched with, or without, {odd}")
+    arguments = {name: known[name] for name in constexprs}
+    warps = num_warps or (known["THREADS"] // card.warp_size if "THREADS" in known else 4)
     integers: dict[int, Any] = {id(leaf): leaf for leaf in leaves if isinstance(leaf, int)}
     wide = maximum(max_offset, *integers.values()) >= INT32_LIMIT
     kinds = tuple([value if constexprs[name] else _kind_of(value) for name, value in arguments.items()])
-    variant = Variant(kernel, kinds, wide, int(num_warps), pinned(num_stages), pinned(maxnreg), launch_pdl)
+    variant = Variant(kernel, kinds, wide, int(warps), pinned(num_stages), pinned(maxnreg), launch_pdl and card.has_pdl)
     most = extra_smem
     if type(extra_smem) is Size:  # more than the ordinary amount costs L1 cache, so it is a class of its own
         most = ORDINARY_SHARED_BYTES - TRITONS_OWN_SHARED_BYTES
-        most = most if extra_smem <= most else hardware(current.device).smem_bytes
+        most = most if extra_smem <= most else card.smem_bytes
     current.steps.append(Launch(variant, programs, arguments, extra_smem, most))  # type: ignore[arg-type]
 
 
-def _as_argument(value: Any) -> Any:
+def _as_argument(name: str, value: Any) -> Any:
     """An operand stands for the pointer to its first element."""
     if is_group(value):
-        return regrouped(value, map(_as_argument, value))
+        fields = [name] * len(value) if name.isupper() or not hasattr(value, "_fields") else value._fields
+        return regrouped(value, map(_as_argument, fields, value))
+    if name.isupper():
+        return tl.constexpr(pinned(value))
     return value.pointer if type(value) is Operand else int(value) if type(value) is bool else value
 
 
@@ -207,16 +216,12 @@ def _kind_of(value: Any) -> Any:
         return regrouped(value, map(_kind_of, value))
     if type(value) is TmaOperand:
         return TmaOperand(value.start.dtype, 0, 0, 0, value.tile)
-    if value is None or type(value) is Pointer:
-        return value and value.dtype
+    if value is None or type(value) in (Pointer, tl.constexpr):
+        return value.dtype if type(value) is Pointer else value
     for kind in (Int64, int, float):
         if isinstance(value, kind):
             return kind
     raise TypeError(f"a kernel takes operands, pointers, numbers, None and tuples of them, but not {value!r}")
-
-
-def _as_constexpr(value: Any) -> Any:
-    return regrouped(value, map(_as_constexpr, value)) if is_group(value) else pinned(value)
 
 
 def forced_choice(question: str) -> str | None:

@@ -102,7 +102,7 @@ def _fused_reduction(node: Node, reduction: Reduction, edges: _Edges) -> Node | 
     sort, positions = edges.sort(node, dst, base), edges.positions(node, dst, base)
     function = functools.partial(_reduce, reduce=reduce, dtype=result.dtype)
     start = None if is_zeros(base) else base
-    return traced_into(node, function, x, weights, sides, src, positions, sort, _length(node, base), start)
+    return traced_into(node, function, x, weights, sides, (src, positions, sort), _length(node, base), start)
 
 
 def _fused_dots(node: Node, axes: int, edges: _Edges) -> Node | None:
@@ -120,7 +120,7 @@ def _fused_dots(node: Node, axes: int, edges: _Edges) -> Node | None:
     function = functools.partial(_dots, heads=heads, rank=result.dim(), dtype=result.dtype)
     indices = [edges.positions(node, rows.at, rows.x) for rows in (left, right)]
     sides = [(side.rows[0].x, side.weights) for side in ties]
-    return traced_into(node, function, left.x, right.x, sides, *indices, edges.sort(node, left.at, left.x))
+    return traced_into(node, function, left.x, right.x, sides, (*indices, edges.sort(node, left.at, left.x)))
 
 
 def _oriented(ties: tuple[Product, ...], dst: Index, table: Node) -> tuple[Product, ...]:
@@ -160,7 +160,7 @@ def _erase_unused(node: Node) -> None:
             _erase_unused(source)
 
 
-# The rest is traced.
+# The rest is traced. `edges` has their sources, their destinations, and a sort.
 
 
 def _wrapped(index: Tensor, size: int) -> Tensor:
@@ -168,25 +168,12 @@ def _wrapped(index: Tensor, size: int) -> Tensor:
 
 
 def _reduce(
-    x: Any,
-    weights: Any,
-    sides: Any,
-    src: Any,
-    dst: Tensor,
-    sort: Tensor,
-    size: int,
-    start: Any,
-    *,
-    reduce: str,
-    dtype: torch.dtype,
+    x: Any, weights: Any, sides: Any, edges: Any, size: int, start: Any, *, reduce: str, dtype: torch.dtype
 ) -> Tensor:
-    tied = [features for features, _ in sides]
+    (src, dst, sort), tied = edges, [features for features, _ in sides]
     features = (tied[0] if x is None else x).shape[1:]
     every_weight = [*weights, *[weight for _, own in sides for weight in own]]
-    heads, tensors = (
-        _weighted_axes(every_weight),
-        [*([] if x is None else [x]), *every_weight, *tied],
-    )
+    heads, tensors = _weighted_axes(every_weight), [*([] if x is None else [x]), *every_weight, *tied]
     common = functools.reduce(torch.promote_types, [tensor.dtype for tensor in tensors], dtype)
     if x is None:
         x = tied[0].new_ones(features).expand_as(tied[0])
@@ -197,22 +184,11 @@ def _reduce(
     return (out if start is None else start + out).to(dtype)
 
 
-def _dots(
-    left: Tensor,
-    right: Tensor,
-    sides: Any,
-    src: Tensor,
-    dst: Tensor,
-    sort: Tensor,
-    *,
-    heads: int,
-    rank: int,
-    dtype: torch.dtype,
-) -> Tensor:
+def _dots(left: Tensor, right: Tensor, sides: Any, edges: Any, *, heads: int, rank: int, dtype: torch.dtype) -> Tensor:
     common = torch.promote_types(torch.promote_types(left.dtype, right.dtype), dtype)
     factors = [by_heads(tensor.to(common), heads) for tensor in (left, right)]
-    out = _primitives.dotted_edges(*factors, src, dst, sort, *_ties(sides, heads))
-    return out.view(src.shape[0], *left.shape[1 : 1 + heads], *[1] * (rank - 1 - heads)).to(dtype)
+    out = _primitives.dotted_edges(*factors, *edges, *_ties(sides, heads))
+    return out.view(out.shape[0], *left.shape[1 : 1 + heads], *[1] * (rank - 1 - heads)).to(dtype)
 
 
 def _weighted_axes(weights: list[Tensor]) -> int:

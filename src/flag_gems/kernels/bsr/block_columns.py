@@ -15,44 +15,39 @@ from ..sort.choice import plan_sort
 from ..sort.rows import Rows
 from .block_pattern import Pattern, check_offsets, check_pattern
 
-BLOCK = 128
+BLOCK = tl.constexpr(128)
 SCAN_LANES, SCAN_DEPTH, SCAN_WARPS = 512, 8, 16
 MOST_SCANNED = 2**16  # indices, by each SM; these take about as long as a sort's launches
 
 
 def plan_transposition(pattern: Pattern) -> Pattern:
     """The transposed pattern. With PDL, the next launch may start beside a scan."""
-    batches, rows, columns, nnz = pattern.shape
+    batches, rows, columns, nnz = pattern[:4]
     scanned = maximum(nnz, SCAN_LANES * SCAN_DEPTH) * ceil_div(batches * columns, hardware(pattern.device).sms)
     lists = _plan_by_scanning(pattern) if scanned <= MOST_SCANNED else _plan_by_sorting(pattern)
     return Pattern(batches, columns, rows, nnz, *lists)
 
 
-def _plan_by_scanning(pattern: Pattern) -> tuple[Pointer, Pointer, Pointer]:
-    (batches, rows, columns, nnz), where = pattern.shape, pattern.device
+def _plan_by_scanning(pattern: Pattern) -> tuple[Pointer, ...]:
+    (batches, rows, columns, nnz), where = pattern[:4], pattern.device
     dtype = pattern.indices.dtype if rows >= 2**31 else torch.int32
-    offsets, block_rows, order = (workspace(batches * size, dtype, where) for size in (columns + 1, nnz, nnz))
+    lists = tuple([workspace(batches * size, dtype, where) for size in (columns + 1, nnz, nnz)])
     launch(
         gems_bsr_column_scan_kernel,
         pattern.checkers + batches * columns,
         max_offset=pattern.max_offset,
         num_warps=SCAN_WARPS,
-        column_offsets=offsets,
-        block_rows=block_rows,
-        order=order,
-        offsets=pattern.offsets,
-        indices=pattern.indices,
-        pattern=pattern.shape,
+        lists=lists,
+        pattern=pattern,
         top_of_rows=floor_pow2(rows),
         LANES=SCAN_LANES,
         DEPTH=SCAN_DEPTH,
-        USE_PDL=hardware(where).has_pdl,
     )
-    return offsets, block_rows, order
+    return lists
 
 
-def _plan_by_sorting(pattern: Pattern) -> tuple[Pointer, Pointer, Pointer]:
-    (batches, rows, columns, nnz), where = pattern.shape, pattern.device
+def _plan_by_sorting(pattern: Pattern) -> tuple[Pointer, ...]:
+    (batches, rows, columns, nnz), where = pattern[:4], pattern.device
     table = Operand((batches, columns), (columns, 1), workspace(0, torch.int8, where))  # a sort needs only its shape
     axes = (Axis(batches, columns, 0, (nnz,)), Axis(nnz, 0, 0, (1,)))
     keys, order = plan_sort(Rows.of(Access(table, None, axes, (Index(pattern.indices, columns, 1),), vectorizes=False)))
@@ -60,48 +55,40 @@ def _plan_by_sorting(pattern: Pattern) -> tuple[Pointer, Pointer, Pointer]:
     out = workspace(ends + batches * nnz, keys.dtype, where)
     launch(
         gems_bsr_column_offsets_kernel,
-        ceil_div(maximum(ends, batches * rows), BLOCK) + ceil_div(batches * nnz, BLOCK),
+        ceil_div(maximum(ends, batches * rows), BLOCK.value) + ceil_div(batches * nnz, BLOCK.value),
         max_offset=pattern.max_offset,
         out=out,
         keys=keys,
         order=order,
-        offsets=pattern.offsets,
-        batches=batches,
-        rows=rows,
-        columns=columns,
-        nnz=nnz,
+        pattern=pattern,
         top_of_rows=floor_pow2(rows),
         top_of_nnz=floor_pow2(nnz),
-        BLOCK=BLOCK,
     )
     return out, out + ends, order
 
 
 @triton.jit
 def gems_bsr_column_scan_kernel(
-    column_offsets: tl.tensor,
-    block_rows: tl.tensor,
-    order: tl.tensor,
-    offsets: tl.tensor,
-    indices: tl.tensor,
+    lists: tl.tuple,
     pattern: tl.tuple,
     top_of_rows: tl.tensor,
     LANES: tl.constexpr,
     DEPTH: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """The pattern by column: column_offsets of [batches, columns + 1], and block_rows and order of [batches, nnz].
+    """The `lists` by column: column_offsets of [batches, columns + 1], and block_rows and order of [batches, nnz].
 
     order[k] is where the k-th block by column is stored. The first programs check the pattern. Each of the others finds
     the blocks of one column among all those of its batch, and lists them lane by lane.
     """
     launch_dependents(USE_PDL)
-    _, rows, columns, nnz = pattern
-    program = check_pattern(offsets, indices, pattern)
+    column_offsets, block_rows, order = lists
+    rows, columns, nnz = pattern.rows, pattern.columns, pattern.nnz
+    program = check_pattern(pattern)
     if program < 0:
         return
     batch, column = program // columns, program % columns
-    indices += batch * nnz
+    indices = pattern.indices + batch * nnz
     order += batch * nnz
     tile = tl.arange(0, DEPTH)[:, None] * LANES + tl.arange(0, LANES)[None, :]
     before, found = tl.zeros([LANES], tl.int32), tl.zeros([LANES], tl.int32)
@@ -121,34 +108,25 @@ def gems_bsr_column_scan_kernel(
     for first in range(start, end, LANES):
         place = first + tl.arange(0, LANES)
         own = tl.load(order + place, mask=place < end, other=0)
-        row = count_below(offsets + batch * (rows + 1) + 1, rows, own + 1, top_of_rows)
+        row = count_below(pattern.offsets + batch * (rows + 1) + 1, rows, own + 1, top_of_rows)
         tl.store(block_rows + batch * nnz + place, row, mask=place < end)
 
 
 @triton.jit
 def gems_bsr_column_offsets_kernel(
-    out: tl.tensor,
-    keys: tl.tensor,
-    order: tl.tensor,
-    offsets: tl.tensor,
-    batches: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    nnz: tl.tensor,
-    top_of_rows: tl.tensor,
-    top_of_nnz: tl.tensor,
-    BLOCK: tl.constexpr,
+    out: tl.tensor, keys: tl.tensor, order: tl.tensor, pattern: tl.tuple, top_of_rows: tl.tensor, top_of_nnz: tl.tensor
 ) -> None:
     """What `gems_bsr_column_scan_kernel` gives, from keys (batch * columns + column) and order that a sort has left.
 
     out: the offsets of [batches, columns + 1], then the block rows of [batches, nnz]. `order` is made relative to its
     batch, in place. Each `top` is the largest power of two up to that size.
     """
+    batches, rows, columns, nnz = pattern.batches, pattern.rows, pattern.columns, pattern.nnz
     ends = batches * (columns + 1)
     beyond = tl.program_id(0) - tl.cdiv(tl.maximum(ends, batches * rows), BLOCK)
     if beyond < 0:
         lane = tl.program_id(0).to(ends.dtype) * BLOCK + tl.arange(0, BLOCK)
-        check_offsets(offsets, lane, batches, rows, nnz)
+        check_offsets(pattern, lane)
         end = tl.minimum(lane, ends - 1)
         batch = end // (columns + 1)
         tl.store(out + end, count_below(keys + batch * nnz, nnz, end - batch, top_of_nnz))
@@ -156,6 +134,6 @@ def gems_bsr_column_offsets_kernel(
         place = beyond * BLOCK + tl.arange(0, BLOCK)
         live = place < batches * nnz
         number = tl.load(order + place, mask=live, other=0)
-        row_ends = offsets + number // nnz * (rows + 1) + 1
+        row_ends = pattern.offsets + number // nnz * (rows + 1) + 1
         tl.store(out + ends + place, count_below(row_ends, rows, number % nnz + 1, top_of_rows), mask=live)
         tl.store(order + place, number % nnz, mask=live)

@@ -6,12 +6,12 @@ import torch
 import triton
 import triton.language as tl
 
-from ...runtime.device import hardware
 from ...runtime.operand import Pointer
 from ...runtime.sizes import ceil_div, maximum
 from ...runtime.tracing import launch
 from ..common.access import assert_in_bounds
 from ..common.pdl import launch_dependents
+from ..common.search import row_start
 
 CHECK_BLOCK = tl.constexpr(512)
 
@@ -26,11 +26,6 @@ class Pattern(NamedTuple):
     offsets: Pointer
     indices: Pointer
     order: Pointer | None = None  # where each block is stored, if this was made from a pattern that has been checked
-
-    @property
-    def shape(self) -> tuple[int, int, int, int]:
-        """A kernel's `pattern`."""
-        return self.batches, self.rows, self.columns, self.nnz
 
     @property
     def device(self) -> torch.device:
@@ -48,44 +43,32 @@ class Pattern(NamedTuple):
 
 def plan_check(pattern: Pattern) -> None:
     """With PDL, the next launch may start beside this one."""
-    launch(
-        gems_bsr_check_pattern_kernel,
-        pattern.checkers,
-        max_offset=pattern.max_offset,
-        offsets=pattern.offsets,
-        indices=pattern.indices,
-        pattern=pattern.shape,
-        USE_PDL=hardware(pattern.device).has_pdl,
-    )
+    launch(gems_bsr_check_pattern_kernel, pattern.checkers, max_offset=pattern.max_offset, pattern=pattern)
 
 
 @triton.jit
-def gems_bsr_check_pattern_kernel(
-    offsets: tl.tensor, indices: tl.tensor, pattern: tl.tuple, USE_PDL: tl.constexpr
-) -> None:
-    """Asserts that offsets rise from 0 to nnz and indices are below `columns`. `Pattern` gives the shapes."""
+def gems_bsr_check_pattern_kernel(pattern: tl.tuple, USE_PDL: tl.constexpr) -> None:
+    """Asserts that offsets rise from 0 to nnz and indices are below `columns`."""
     launch_dependents(USE_PDL)
-    check_pattern(offsets, indices, pattern)
+    check_pattern(pattern)
 
 
 @triton.jit
-def check_pattern(offsets: tl.tensor, indices: tl.tensor, pattern: tl.tuple) -> tl.tensor:
+def check_pattern(pattern: tl.tuple) -> tl.tensor:
     """The first programs stop at a device-side assert if the pattern is bad. Returns the others' numbers, from 0."""
-    batches, rows, columns, nnz = pattern
+    batches, rows, nnz = pattern.batches, pattern.rows, pattern.nnz
     beyond = tl.program_id(0) - tl.cdiv(batches * tl.maximum(rows, nnz), CHECK_BLOCK)
     if beyond < 0:
         lane = tl.program_id(0).to(nnz.dtype) * CHECK_BLOCK + tl.arange(0, CHECK_BLOCK)
         live = lane < batches * nnz
-        index = tl.load(indices + lane, mask=live, other=0)
-        check_offsets(offsets, lane, batches, rows, nnz)
-        assert_in_bounds(live, live & (index >= 0) & (index < columns), "block-sparse product")
+        index = tl.load(pattern.indices + lane, mask=live, other=0)
+        check_offsets(pattern, lane)
+        assert_in_bounds(live, live & (index >= 0) & (index < pattern.columns), "block-sparse product")
     return beyond
 
 
 @triton.jit
-def check_offsets(offsets: tl.tensor, lane: tl.tensor, batches: tl.tensor, rows: tl.tensor, nnz: tl.tensor) -> None:
-    live, row = lane < batches * rows, lane % rows
-    offsets += lane + lane // rows
-    start, end = tl.load(offsets, mask=live, other=0), tl.load(offsets + 1, mask=live, other=0)
-    valid = (start <= end) & ((row > 0) | (start == 0)) & ((row < rows - 1) | (end == nnz))
-    tl.device_assert(valid | ~live, "compressed indices must rise from 0 to the number of blocks")
+def check_offsets(pattern: tl.tuple, lane: tl.tensor) -> None:
+    live, offsets = lane < pattern.batches * pattern.rows, pattern.offsets + lane + lane // pattern.rows
+    _start, valid = row_start(offsets, lane % pattern.rows, pattern.rows, pattern.nnz, live)
+    tl.device_assert(valid, "compressed indices must rise from 0 to the number of blocks")

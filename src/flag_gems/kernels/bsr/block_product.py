@@ -24,7 +24,7 @@ from ..common.dtypes import from_bits
 from ..common.pdl import wait_for_primary
 from .block_pattern import Pattern, check_pattern, plan_check
 from .block_tiles import Shape, bears_asserts, choose_tile, strips_in_a_group
-from .matrix_tiles import clamp, load_tile, nearest_tf32, run_of, tile_places, tma_load
+from .matrix_tiles import Run, add_product, clamp, load_tile, run_of, tile_places, tma_load
 
 LONGEST_TMA_SIDE = 2**30  # coordinates have 32 bits
 
@@ -57,6 +57,13 @@ class _Strides(NamedTuple):
     def of(cls, axes: list[Axis]) -> "_Strides":
         out, dense, others = strides_of(axes)
         return cls(out, dense, *others)
+
+
+class _Runs(NamedTuple):
+    out: Run
+    dense: Run
+    bias: Run
+    blocks: Run
 
 
 def plan_by_row(product: Product) -> None:
@@ -115,10 +122,7 @@ def plan_by_row(product: Product) -> None:
         values=left,
         alpha=product.alpha,
         beta=product.beta,
-        offsets=pattern.offsets,
-        indices=pattern.indices,
-        order=pattern.order,
-        pattern=pattern.shape,
+        pattern=pattern,
         batches=(tuple([axis.size for axis in batches]), in_batches),
         columns=(
             width,
@@ -129,20 +133,13 @@ def plan_by_row(product: Product) -> None:
         strides=(out.strides[-2], dense.strides[-2], bias.strides[-2], block_stride, row_stride, term_stride),
         BLOCK_HEIGHT=block_height,
         BLOCK_WIDTH=block_width,
-        BLOCK_M=tile.height,
-        BLOCK_N=tile.width,
-        BLOCK_K=tile.depth,
-        SWAPPED=tile.swapped,
-        USE_TMA=tile.uses_tma,
+        TILE=tile,
         CHECKS=checks,
         USE_PDL=pdl,
         PRECISION="tf32" if tf32 else "ieee",
         USE_CVT=tf32 and card.is_hopper,
         ACROSS=max([1 if run.down else run.vector for run in (out_run, dense_run, bias_run)]),
-        **out_run.named("OUT"),
-        **dense_run.named("DENSE"),
-        **bias_run.named("BIAS"),
-        **values_run.named("VALUES"),
+        RUNS=_Runs(out_run, dense_run, bias_run, values_run),
     )
 
 
@@ -185,128 +182,101 @@ def gems_bsr_product_kernel(
     values: tl.tensor,
     alpha: tl.tensor,
     beta: tl.tensor,
-    offsets: tl.tensor,
-    indices: tl.tensor,
-    order: tl.tensor,
     pattern: tl.tuple,
     batches: tl.tuple,
     columns: tl.tuple,
     strides: tl.tuple,
     BLOCK_HEIGHT: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    SWAPPED: tl.constexpr,
-    USE_TMA: tl.constexpr,
+    TILE: tl.tuple,
     CHECKS: tl.constexpr,
     USE_PDL: tl.constexpr,
     PRECISION: tl.constexpr,
     USE_CVT: tl.constexpr,
     ACROSS: tl.constexpr,
-    OUT_DOWN: tl.constexpr,
-    OUT_VECTOR: tl.constexpr,
-    DENSE_DOWN: tl.constexpr,
-    DENSE_VECTOR: tl.constexpr,
-    BIAS_DOWN: tl.constexpr,
-    BIAS_VECTOR: tl.constexpr,
-    VALUES_DOWN: tl.constexpr,
-    VALUES_VECTOR: tl.constexpr,
+    RUNS: tl.tuple,
 ) -> None:
     """out = alpha * sparse @ dense + beta * bias, for out and bias of [*batch, m, n] and dense of [*batch, k, n].
 
-    sparse has `values` of [*batch, nnz, BLOCK_HEIGHT, BLOCK_WIDTH] at a `Pattern`'s offsets and indices. With `order`,
-    the pattern's j-th block is values[order[j]]. alpha and beta are bits. A program computes BLOCK_M by BLOCK_N of out,
-    BLOCK_K terms a step; `Tile` describes SWAPPED and USE_TMA. With CHECKS, the first programs check the pattern.
-    Each operand moves VECTOR elements at once, DOWN a column or along a row. ACROSS divides n.
-    With USE_CVT, the card itself rounds to TF32.
+    sparse has `values` of [*batch, nnz, BLOCK_HEIGHT, BLOCK_WIDTH] at a `Pattern`. alpha and beta are bits. A program
+    computes one TILE of out. With CHECKS, the first programs check the pattern. ACROSS divides n.
     """
-    program = check_pattern(offsets, indices, pattern) if CHECKS else tl.program_id(0)
+    program = check_pattern(pattern) if CHECKS else tl.program_id(0)
     if program < 0:
         return
-    _, block_rows, block_columns, nnz = pattern
+    block_rows, nnz = pattern.rows, pattern.nnz
     batch_sizes, in_batches = batches
     width, group, column_sizes, in_columns = columns
     out_stride, dense_stride, bias_stride, block_stride, row_stride, term_stride = strides
-    PARTS: tl.constexpr = (BLOCK_HEIGHT + BLOCK_M - 1) // BLOCK_M
-    batch_number, part, strip = _find_tile(program, block_rows * PARTS, tl.cdiv(width, BLOCK_N), group)
+    PARTS: tl.constexpr = (BLOCK_HEIGHT + TILE.height - 1) // TILE.height
+    batch_number, part, strip = _find_tile(program, block_rows * PARTS, tl.cdiv(width, TILE.width), group)
     batch, block_row = unravel(batch_number, batch_sizes), part // PARTS
-    row = part % PARTS * BLOCK_M + tl.arange(0, BLOCK_M)
-    in_block = tl.full([BLOCK_M], True, tl.int1) if BLOCK_HEIGHT % BLOCK_M == 0 else row < BLOCK_HEIGHT
-    column_number = strip * BLOCK_N + tl.arange(0, BLOCK_N)
+    row = part % PARTS * TILE.height + tl.arange(0, TILE.height)
+    in_block = tl.full([TILE.height], True, tl.int1) if BLOCK_HEIGHT % TILE.height == 0 else row < BLOCK_HEIGHT
+    column_number = strip * TILE.width + tl.arange(0, TILE.width)
     column, in_width = unravel(column_number, column_sizes), column_number < width // ACROSS * ACROSS
 
-    wait_for_primary(USE_PDL and order is not None)
+    wait_for_primary(USE_PDL and pattern.order is not None)
     pattern_number = offset_of(batch, in_batches.pattern)
-    offsets += pattern_number * (block_rows + 1) + block_row
+    offsets = pattern.offsets + pattern_number * (block_rows + 1) + block_row
     start = tl.load(offsets, mask=nnz > 0, other=0).to(nnz.dtype)
     end = tl.load(offsets + 1, mask=nnz > 0, other=0).to(nnz.dtype)
     start, end = clamp(start, nnz), clamp(end, nnz)
     count = end - start
-    indices += pattern_number * nnz + start
-    if order is not None:
-        order += pattern_number * nnz + start
-    if not USE_TMA:
+    indices = pattern.indices + pattern_number * nnz + start
+    order = None if pattern.order is None else pattern.order + pattern_number * nnz + start
+    if not TILE.uses_tma:
         values += offset_of(batch, in_batches.blocks)
         dense += offset_of(batch, in_batches.dense)
     dense_columns = offset_of(column, in_columns.dense)
 
     SUM: tl.constexpr = tl.float64 if out.dtype.element_ty == tl.float64 else tl.float32
-    THIN: tl.constexpr = BLOCK_N < 16
+    THIN: tl.constexpr = TILE.width < 16
     if THIN:  # too thin for `tl.dot`: each thread keeps sums of its own, which meet at the end
-        total = tl.zeros([BLOCK_N, BLOCK_M, BLOCK_K], SUM)
+        total = tl.zeros([TILE.width, TILE.height, TILE.depth], SUM)
     else:
-        total = tl.zeros([BLOCK_N, BLOCK_M] if SWAPPED else [BLOCK_M, BLOCK_N], SUM)
-    index, place = _find_blocks(indices, order, start, count, 0, BLOCK_WIDTH, BLOCK_K)
-    for step in range(0, count * BLOCK_WIDTH, BLOCK_K):
-        if USE_TMA:  # a descriptor keeps a bad index inside the matrix
-            top, first = part % PARTS * BLOCK_M, step % BLOCK_WIDTH
-            if VALUES_DOWN:
-                left = tma_load(values, top, place * BLOCK_WIDTH + first, VALUES_DOWN)
+        total = tl.zeros([TILE.width, TILE.height] if TILE.swapped else [TILE.height, TILE.width], SUM)
+    index, place = _find_blocks(indices, order, start, count, 0, BLOCK_WIDTH, TILE.depth)
+    for step in range(0, count * BLOCK_WIDTH, TILE.depth):
+        if TILE.uses_tma:  # a descriptor keeps a bad index inside the matrix
+            top, first = part % PARTS * TILE.height, step % BLOCK_WIDTH
+            if RUNS.blocks.down:
+                left = tma_load(values, top, place * BLOCK_WIDTH + first, RUNS.blocks.down)
             else:
-                left = tma_load(values, place * BLOCK_HEIGHT + top, first, VALUES_DOWN)
-            right = tma_load(dense, index * BLOCK_WIDTH + first, strip * BLOCK_N, DENSE_DOWN)
+                left = tma_load(values, place * BLOCK_HEIGHT + top, first, RUNS.blocks.down)
+            right = tma_load(dense, index * BLOCK_WIDTH + first, strip * TILE.width, RUNS.dense.down)
         else:
-            term = tl.arange(0, BLOCK_K)
-            live = (
-                tl.full([BLOCK_K], True, tl.int1) if BLOCK_WIDTH % BLOCK_K == 0 else step + term < count * BLOCK_WIDTH
-            )
-            if BLOCK_WIDTH % BLOCK_K == 0:
-                term += step % BLOCK_WIDTH
+            term = tl.arange(0, TILE.depth)
+            if BLOCK_WIDTH % TILE.depth == 0:
+                live, term = tl.full([TILE.depth], True, tl.int1), term + step % BLOCK_WIDTH
             else:
-                term = (term if BLOCK_K % BLOCK_WIDTH == 0 else step + term) % BLOCK_WIDTH
+                live = step + term < count * BLOCK_WIDTH
+                term = (term if TILE.depth % BLOCK_WIDTH == 0 else step + term) % BLOCK_WIDTH
             terms = place * block_stride + term * term_stride
-            left = load_tile(values, row * row_stride, terms, in_block, live, VALUES_DOWN, VALUES_VECTOR)
-            terms = (clamp(index, block_columns - 1) * BLOCK_WIDTH + term) * dense_stride
-            right = load_tile(dense, terms, dense_columns, live, in_width, DENSE_DOWN, DENSE_VECTOR)
-        if PRECISION == "tf32" and not THIN:
-            left, right = nearest_tf32(left, USE_CVT), nearest_tf32(right, USE_CVT)
+            left = load_tile(values, (row * row_stride, in_block), (terms, live), RUNS.blocks)
+            terms = (clamp(index, pattern.columns - 1) * BLOCK_WIDTH + term) * dense_stride
+            right = load_tile(dense, (terms, live), (dense_columns, in_width), RUNS.dense)
         if THIN:
             total += left.to(SUM)[None, :, :] * tl.trans(right).to(SUM)[:, None, :]
-        elif SWAPPED:
-            total = tl.dot(tl.trans(right), tl.trans(left), total, input_precision=PRECISION, out_dtype=SUM)
         else:
-            total = tl.dot(left, right, total, input_precision=PRECISION, out_dtype=SUM)
+            total = add_product(total, left, right, TILE, PRECISION, USE_CVT)
         # Read a step ahead, or else Triton spends half of the pipeline's stages on the indices.
-        index, place = _find_blocks(indices, order, start, count, step + BLOCK_K, BLOCK_WIDTH, BLOCK_K)
+        index, place = _find_blocks(indices, order, start, count, step + TILE.depth, BLOCK_WIDTH, TILE.depth)
 
     if THIN:
         total = tl.sum(total, axis=2)
-    result = (tl.trans(total) if SWAPPED or THIN else total) * from_bits(alpha, SUM)
+    result = (tl.trans(total) if TILE.swapped or THIN else total) * from_bits(alpha, SUM)
     row += block_row * BLOCK_HEIGHT
     if bias is not None:
         bias += offset_of(batch, in_batches.bias)
-        added = load_tile(
-            bias, row * bias_stride, offset_of(column, in_columns.bias), in_block, in_width, BIAS_DOWN, BIAS_VECTOR
-        )
-        result += added.to(SUM) * from_bits(beta, SUM)
+        down, across = (row * bias_stride, in_block), (offset_of(column, in_columns.bias), in_width)
+        result += load_tile(bias, down, across, RUNS.bias).to(SUM) * from_bits(beta, SUM)
     out += offset_of(batch, in_batches.out)
-    places, mask = tile_places(
-        out, row * out_stride, offset_of(column, in_columns.out), in_block, in_width, OUT_DOWN, OUT_VECTOR
-    )
-    wait_for_primary(USE_PDL and order is None)
+    down, across = (row * out_stride, in_block), (offset_of(column, in_columns.out), in_width)
+    places, mask = tile_places(out, down, across, RUNS.out)
+    wait_for_primary(USE_PDL and pattern.order is None)
     rounded = result.to(out.dtype.element_ty)
-    tl.store(places, tl.trans(rounded) if OUT_DOWN else rounded, mask=mask)
+    tl.store(places, tl.trans(rounded) if RUNS.out.down else rounded, mask=mask)
 
 
 @triton.jit
@@ -331,10 +301,10 @@ def _find_blocks(
     start: tl.tensor,
     count: tl.tensor,
     step: tl.tensor,
-    BLOCK_WIDTH: tl.constexpr,
-    BLOCK_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> tl.tuple:
     """The block column of a step's terms, and where their block is stored: scalars, if the terms share a block."""
-    block = (step if BLOCK_WIDTH % BLOCK_K == 0 else step + tl.arange(0, BLOCK_K)) // BLOCK_WIDTH
+    block = (step if WIDTH % DEPTH == 0 else step + tl.arange(0, DEPTH)) // WIDTH
     place = start + block if order is None else tl.load(order + block, mask=block < count, other=0)
     return tl.load(indices + block, mask=block < count, other=0).to(count.dtype), place.to(count.dtype)

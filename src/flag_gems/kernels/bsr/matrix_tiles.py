@@ -16,10 +16,6 @@ class Run(NamedTuple):
     down: bool  # a column, and not along a row
     vector: int  # how many move at once
 
-    def named(self, operand: str) -> dict[str, int]:
-        """As a kernel's arguments."""
-        return {f"{operand}_DOWN": self.down, f"{operand}_VECTOR": self.vector}
-
 
 def run_of(start: Pointer, row: tuple[int, int], column: tuple[int, int], others: Sequence[int]) -> Run:
     """Axes come as (size, stride), and `others` are the strides of any further ones."""
@@ -29,56 +25,35 @@ def run_of(start: Pointer, row: tuple[int, int], column: tuple[int, int], others
 
 
 @triton.jit
-def tile_places(
-    base: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    live_rows: tl.tensor,
-    live_columns: tl.tensor,
-    DOWN: tl.constexpr,
-    VECTOR: tl.constexpr,
-) -> tl.tuple:
-    """Pointers to a tile and their mask, transposed if DOWN, so that vectors lie along the last axis."""
-    if DOWN:
+def tile_places(base: tl.tensor, down: tl.tuple, across: tl.tuple, RUN: tl.tuple) -> tl.tuple:
+    """Pointers to a tile and their mask, transposed if the run goes down, so that vectors lie along the last axis.
+
+    `down` has the offsets of its rows and which of them are live, and `across` the same of its columns.
+    """
+    (rows, live_rows), (columns, live_columns) = down, across
+    if RUN.down:
         offsets, mask = columns[:, None] + rows[None, :], live_columns[:, None] & live_rows[None, :]
     else:
         offsets, mask = rows[:, None] + columns[None, :], live_rows[:, None] & live_columns[None, :]
-    BYTES: tl.constexpr = VECTOR * base.dtype.element_ty.primitive_bitwidth // 8
+    BYTES: tl.constexpr = RUN.vector * base.dtype.element_ty.primitive_bitwidth // 8
     places = base + offsets
     if places.numel > 1:  # Triton 3.6 makes a lone pointer a scalar, and then fails on its hints
-        places = tl.max_contiguous(tl.multiple_of(places, [1, BYTES]), [1, VECTOR])
+        places = tl.max_contiguous(tl.multiple_of(places, [1, BYTES]), [1, RUN.vector])
     return places, mask
 
 
 @triton.jit
-def load_tile(
-    base: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    live_rows: tl.tensor,
-    live_columns: tl.tensor,
-    DOWN: tl.constexpr,
-    VECTOR: tl.constexpr,
-) -> tl.tensor:
-    places, mask = tile_places(base, rows, columns, live_rows, live_columns, DOWN, VECTOR)
+def load_tile(base: tl.tensor, down: tl.tuple, across: tl.tuple, RUN: tl.tuple) -> tl.tensor:
+    places, mask = tile_places(base, down, across, RUN)
     tile = tl.load(places, mask=mask, other=0)
-    return tl.trans(tile) if DOWN else tile
+    return tl.trans(tile) if RUN.down else tile
 
 
 @triton.jit
-def store_tile(
-    base: tl.tensor,
-    tile: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    live_rows: tl.tensor,
-    live_columns: tl.tensor,
-    DOWN: tl.constexpr,
-    VECTOR: tl.constexpr,
-) -> None:
-    places, mask = tile_places(base, rows, columns, live_rows, live_columns, DOWN, VECTOR)
+def store_tile(base: tl.tensor, tile: tl.tensor, down: tl.tuple, across: tl.tuple, RUN: tl.tuple) -> None:
+    places, mask = tile_places(base, down, across, RUN)
     rounded = tile.to(base.dtype.element_ty)
-    tl.store(places, tl.trans(rounded) if DOWN else rounded, mask=mask)
+    tl.store(places, tl.trans(rounded) if RUN.down else rounded, mask=mask)
 
 
 @triton.jit
@@ -86,6 +61,18 @@ def tma_load(descriptor: tl.tensor, row: tl.tensor, column: tl.tensor, DOWN: tl.
     """Through TMA. If DOWN, the descriptor is that of the transposed matrix."""
     row, column = tl.cast(row, tl.int32), tl.cast(column, tl.int32)
     return tl.trans(descriptor.load([column, row])) if DOWN else descriptor.load([row, column])
+
+
+@triton.jit
+def add_product(
+    total: tl.tensor, left: tl.tensor, right: tl.tensor, TILE: tl.tuple, PRECISION: tl.constexpr, USE_CVT: tl.constexpr
+) -> tl.tensor:
+    """total + left @ right. The total of a swapped tile is transposed. With USE_CVT, the card itself rounds to TF32."""
+    if PRECISION == "tf32":
+        left, right = nearest_tf32(left, USE_CVT), nearest_tf32(right, USE_CVT)
+    if TILE.swapped:
+        left, right = tl.trans(right), tl.trans(left)
+    return tl.dot(left, right, total, input_precision=PRECISION, out_dtype=total.dtype)
 
 
 @triton.jit

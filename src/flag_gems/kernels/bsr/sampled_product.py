@@ -17,10 +17,10 @@ from ...runtime.sizes import ceil_div, maximum
 from ...runtime.tracing import launch, workspace
 from ..common.access import unravel
 from ..common.dtypes import computed_in, from_bits
-from ..common.pdl import chained, follow_primary
+from ..common.pdl import follow_primary
 from .block_pattern import Pattern, plan_check
 from .block_tiles import Shape
-from .matrix_tiles import clamp, load_tile, nearest_tf32, run_of, store_tile
+from .matrix_tiles import Run, add_product, clamp, load_tile, run_of, store_tile
 from .sampled_tiles import choose_sampled_tile
 
 PROBES = tl.constexpr(128)  # offsets that each step of the search for a row reads
@@ -36,6 +36,14 @@ class SampledProduct(NamedTuple):
     alpha: Int64
     beta: Int64
     tf32: bool
+
+
+class _Runs(NamedTuple):
+    left: Run
+    right: Run
+    out: Run
+    bias: Run
+    shares: Run
 
 
 def plan_sampled_product(product: SampledProduct) -> None:
@@ -72,7 +80,6 @@ def plan_sampled_product(product: SampledProduct) -> None:
         max_offset=maximum(split.shares * out.span, left.span, right.span, pattern.max_offset * block_width, programs),
         num_warps=tile.warps,
         num_stages=tile.stages,
-        launch_pdl=False,
         out=out.pointer,
         shares=shares,
         left=left.pointer,
@@ -80,29 +87,18 @@ def plan_sampled_product(product: SampledProduct) -> None:
         bias=bias,
         alpha=product.alpha,
         beta=product.beta,
-        offsets=pattern.offsets,
-        indices=pattern.indices,
-        pattern=pattern.shape,
+        pattern=pattern,
         strips=strips,
         terms=terms,
         split=(whole_strips, batches, ceil_div(terms, split.shares * tile.depth), length, in_whole),
-        out_strides=tuple(out.strides),
-        left_strides=tuple(left.strides),
-        right_strides=tuple(right.strides),
+        strides=(out.strides, left.strides, right.strides),
         BLOCK_HEIGHT=block_height,
         BLOCK_WIDTH=block_width,
-        BLOCK_M=tile.height,
-        BLOCK_N=tile.width,
-        BLOCK_K=tile.depth,
-        SWAPPED=tile.swapped,
+        TILE=tile,
         PRECISION="tf32" if tf32 else "ieee",
         USE_CVT=tf32 and card.is_hopper,
         ALONG=max(1 if left_run.down else left_run.vector, right_run.vector if right_run.down else 1),
-        BIAS_VECTOR=bias_run.vector,
-        SHARES_VECTOR=shares_run.vector,
-        **out_run.named("OUT"),
-        **left_run.named("LEFT"),
-        **right_run.named("RIGHT"),
+        RUNS=_Runs(left_run, right_run, out_run, bias_run, shares_run),
     )
     if shares:
         launch(
@@ -113,7 +109,7 @@ def plan_sampled_product(product: SampledProduct) -> None:
             shares=shares,
             splits=split.shares,
             length=length,
-            **chained(out.device),
+            launch_pdl=True,
         )
 
 
@@ -126,93 +122,75 @@ def gems_bsr_sampled_kernel(
     bias: tl.tensor,
     alpha: tl.tensor,
     beta: tl.tensor,
-    offsets: tl.tensor,
-    indices: tl.tensor,
     pattern: tl.tuple,
     strips: tl.tensor,
     terms: tl.tensor,
     split: tl.tuple,
-    out_strides: tl.tuple,
-    left_strides: tl.tuple,
-    right_strides: tl.tuple,
+    strides: tl.tuple,
     BLOCK_HEIGHT: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    SWAPPED: tl.constexpr,
+    TILE: tl.tuple,
     PRECISION: tl.constexpr,
     USE_CVT: tl.constexpr,
     ALONG: tl.constexpr,
-    BIAS_VECTOR: tl.constexpr,
-    SHARES_VECTOR: tl.constexpr,
-    OUT_DOWN: tl.constexpr,
-    OUT_VECTOR: tl.constexpr,
-    LEFT_DOWN: tl.constexpr,
-    LEFT_VECTOR: tl.constexpr,
-    RIGHT_DOWN: tl.constexpr,
-    RIGHT_VECTOR: tl.constexpr,
+    RUNS: tl.tuple,
 ) -> None:
     """out[b, j] = alpha * (left[b] @ right[b])[the pattern's j-th block] + beta * bias[b, j].
 
     out and bias: [batches, nnz, BLOCK_HEIGHT, BLOCK_WIDTH]; left: [batches, m, terms]; right: [batches, terms, n].
-    A batch has `strips` strips of BLOCK_N stored columns, some of them empty. After the first `whole` strips, a program
+    A batch has `strips` strips of stored columns, some of them empty. After the first `whole` strips, a program
     takes `steps` steps of its sums. Given `shares`, it writes there: each has the `length` elements of out that follow
     the first `in_whole`. ALONG divides `terms`. The other constants are those of `gems_bsr_product_kernel`.
     Whatever the pattern holds, no access leaves its operand.
     """
-    patterns, block_rows, block_columns, nnz = pattern
-    PARTS: tl.constexpr = (BLOCK_HEIGHT + BLOCK_M - 1) // BLOCK_M
+    patterns, block_rows, block_columns, nnz = pattern.batches, pattern.rows, pattern.columns, pattern.nnz
+    out_strides, left_strides, right_strides = strides
+    PARTS: tl.constexpr = (BLOCK_HEIGHT + TILE.height - 1) // TILE.height
     program = tl.program_id(0).to(nnz.dtype)
     whole, batches, steps, length, in_whole = split
     is_whole = program // PARTS < whole
     strip, batch, share = unravel(tl.maximum(program // PARTS - whole, 0), (strips - whole, batches, batches))
     strip = tl.where(is_whole, program // PARTS, whole + strip)
-    steps = tl.where(is_whole, tl.cdiv(terms, BLOCK_K), steps)
-    offsets += batch % patterns * (block_rows + 1)
-    block_row = _row_of_strip(offsets, block_rows, nnz, strip, BLOCK_WIDTH, BLOCK_N)
+    steps = tl.where(is_whole, tl.cdiv(terms, TILE.depth), steps)
+    offsets = pattern.offsets + batch % patterns * (block_rows + 1)
+    block_row = _row_of_strip(offsets, pattern, strip, BLOCK_WIDTH, TILE.width)
     start = clamp(tl.load(offsets + block_row), nnz).to(nnz.dtype)
     width = (clamp(tl.load(offsets + block_row + 1), nnz).to(nnz.dtype) - start) * BLOCK_WIDTH
-    first = (strip - _first_strip(start, block_row, BLOCK_WIDTH, BLOCK_N)) * BLOCK_N
+    first = (strip - _first_strip(start, block_row, BLOCK_WIDTH, TILE.width)) * TILE.width
     if (first < 0) | (first >= width):
         return
-    row = program % PARTS * BLOCK_M + tl.arange(0, BLOCK_M)
-    in_block = tl.full([BLOCK_M], True, tl.int1) if BLOCK_HEIGHT % BLOCK_M == 0 else row < BLOCK_HEIGHT
-    stored = first + tl.arange(0, BLOCK_N)
-    in_row = tl.full([BLOCK_N], True, tl.int1) if BLOCK_WIDTH % BLOCK_N == 0 else stored < width
+    row = program % PARTS * TILE.height + tl.arange(0, TILE.height)
+    in_block = tl.full([TILE.height], True, tl.int1) if BLOCK_HEIGHT % TILE.height == 0 else row < BLOCK_HEIGHT
+    stored = first + tl.arange(0, TILE.width)
+    in_row = tl.full([TILE.width], True, tl.int1) if BLOCK_WIDTH % TILE.width == 0 else stored < width
     block, column = start + stored // BLOCK_WIDTH, stored % BLOCK_WIDTH
-    index = tl.load(indices + batch % patterns * nnz + block, mask=in_row, other=0)
+    index = tl.load(pattern.indices + batch % patterns * nnz + block, mask=in_row, other=0)
     left += batch * left_strides[0]
     right += batch * right_strides[0]
     rows = (block_row * BLOCK_HEIGHT + row) * left_strides[1]
     columns = (clamp(index, block_columns - 1).to(nnz.dtype) * BLOCK_WIDTH + column) * right_strides[2]
 
     SUM: tl.constexpr = tl.float64 if out.dtype.element_ty == tl.float64 else tl.float32
-    total = tl.zeros([BLOCK_N, BLOCK_M] if SWAPPED else [BLOCK_M, BLOCK_N], SUM)
-    for step in range(share * steps * BLOCK_K, tl.minimum((share + 1) * steps * BLOCK_K, terms), BLOCK_K):
-        term = step + tl.arange(0, BLOCK_K)
+    total = tl.zeros([TILE.width, TILE.height] if TILE.swapped else [TILE.height, TILE.width], SUM)
+    for step in range(share * steps * TILE.depth, tl.minimum((share + 1) * steps * TILE.depth, terms), TILE.depth):
+        term = step + tl.arange(0, TILE.depth)
         live = term < terms // ALONG * ALONG
-        a = load_tile(left, rows, term * left_strides[2], in_block, live, LEFT_DOWN, LEFT_VECTOR)
-        b = load_tile(right, term * right_strides[1], columns, live, in_row, RIGHT_DOWN, RIGHT_VECTOR)
-        if PRECISION == "tf32":
-            a, b = nearest_tf32(a, USE_CVT), nearest_tf32(b, USE_CVT)
-        if SWAPPED:
-            total = tl.dot(tl.trans(b), tl.trans(a), total, input_precision=PRECISION, out_dtype=SUM)
-        else:
-            total = tl.dot(a, b, total, input_precision=PRECISION, out_dtype=SUM)
+        a = load_tile(left, (rows, in_block), (term * left_strides[2], live), RUNS.left)
+        b = load_tile(right, (term * right_strides[1], live), (columns, in_row), RUNS.right)
+        total = add_product(total, a, b, TILE, PRECISION, USE_CVT)
 
-    result = (tl.trans(total) if SWAPPED else total) * from_bits(alpha, SUM)
+    result = (tl.trans(total) if TILE.swapped else total) * from_bits(alpha, SUM)
     rows = batch * out_strides[0] + row * out_strides[2]
     columns = block * out_strides[1] + column * out_strides[3]
     if bias is not None:
-        added = load_tile(bias, rows, columns, in_block, in_row, OUT_DOWN, BIAS_VECTOR).to(SUM) * from_bits(beta, SUM)
+        added = load_tile(bias, (rows, in_block), (columns, in_row), RUNS.bias).to(SUM) * from_bits(beta, SUM)
         result = tl.where(share == 0, result + added, result)
     if shares is not None:  # noqa: SIM102 (the first condition is the compiler's)
         if not is_whole:
             shares += share * length - in_whole
-            store_tile(shares, result, rows, columns, in_block, in_row, OUT_DOWN, SHARES_VECTOR)
+            store_tile(shares, result, (rows, in_block), (columns, in_row), RUNS.shares)
             return
-    store_tile(out, result, rows, columns, in_block, in_row, OUT_DOWN, OUT_VECTOR)
+    store_tile(out, result, (rows, in_block), (columns, in_row), RUNS.out)
 
 
 @triton.jit
@@ -236,21 +214,16 @@ def _first_strip(start: tl.tensor, row: tl.tensor, BLOCK_WIDTH: tl.constexpr, BL
 
 @triton.jit
 def _row_of_strip(
-    offsets: tl.tensor,
-    rows: tl.tensor,
-    nnz: tl.tensor,
-    strip: tl.tensor,
-    BLOCK_WIDTH: tl.constexpr,
-    BLOCK_N: tl.constexpr,
+    offsets: tl.tensor, pattern: tl.tuple, strip: tl.tensor, BLOCK_WIDTH: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tl.tensor:
     """The last row whose first strip is not beyond `strip`. A binary search would wait for many more reads."""
-    found, span = tl.cast(0, rows.dtype), rows
+    found, span = tl.cast(0, pattern.rows.dtype), pattern.rows
     while span > 1:
         stride = tl.cdiv(span, PROBES)
         ahead = tl.arange(0, PROBES) * stride
         live = (ahead > 0) & (ahead < span)
-        start = clamp(tl.load(offsets + found + ahead, mask=live, other=0), nnz).to(nnz.dtype)
+        start = clamp(tl.load(offsets + found + ahead, mask=live, other=0), pattern.nnz).to(pattern.nnz.dtype)
         is_passed = live & (_first_strip(start, found + ahead, BLOCK_WIDTH, BLOCK_N) <= strip)
-        found += tl.sum(is_passed.to(rows.dtype)) * stride
-        span = tl.minimum(stride, rows - found)
+        found += tl.sum(is_passed.to(pattern.rows.dtype)) * stride
+        span = tl.minimum(stride, pattern.rows - found)
     return found

@@ -7,41 +7,32 @@ from ...runtime.operand import VECTOR_BYTES, Pointer
 from ...runtime.scalars import BITS
 from ...runtime.sizes import ceil_div
 from ...runtime.tracing import launch
-from .matrix_tiles import load_tile, store_tile
+from .matrix_tiles import Run, load_tile, store_tile
 
-SIDE = 64
+SIDE = tl.constexpr(64)
 
 
 def plan_transpose(out: Pointer, source: Pointer, rows: int, columns: int, column_stride: int) -> None:
     """Both pointers, the sides and the stride are whole vectors."""
-    bits = BITS[out.dtype.itemsize]
+    bits, vector = BITS[out.dtype.itemsize], VECTOR_BYTES // out.dtype.itemsize
     launch(
         gems_transpose_kernel,
-        ceil_div(rows, SIDE) * ceil_div(columns, SIDE),
+        ceil_div(rows, SIDE.value) * ceil_div(columns, SIDE.value),
         max_offset=columns * (rows + column_stride),
         out=out.cast(bits),
         source=source.cast(bits),
-        rows=rows,
-        columns=columns,
-        column_stride=column_stride,
-        SIDE=SIDE,
-        VECTOR=VECTOR_BYTES // bits.itemsize,
+        shape=(rows, columns, column_stride),
+        READ=Run(down=True, vector=vector),
+        WRITE=Run(down=False, vector=vector),
     )
 
 
 @triton.jit
-def gems_transpose_kernel(
-    out: tl.tensor,
-    source: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    column_stride: tl.tensor,
-    SIDE: tl.constexpr,
-    VECTOR: tl.constexpr,
-) -> None:
+def gems_transpose_kernel(out: tl.tensor, source: tl.tensor, shape: tl.tuple, READ: tl.tuple, WRITE: tl.tuple) -> None:
     """out[r, c] = source[c * column_stride + r], for out of [rows, columns]. A program takes a square of SIDE."""
+    rows, columns, column_stride = shape
     row = tl.program_id(0) % tl.cdiv(rows, SIDE) * SIDE + tl.arange(0, SIDE)
     column = tl.program_id(0) // tl.cdiv(rows, SIDE) * SIDE + tl.arange(0, SIDE)
-    in_rows, in_columns = row < rows // VECTOR * VECTOR, column < columns // VECTOR * VECTOR
-    tile = load_tile(source, row, column * column_stride, in_rows, in_columns, True, VECTOR)
-    store_tile(out, tile, row * columns, column, in_rows, in_columns, False, VECTOR)
+    in_rows, in_columns = row < rows // READ.vector * READ.vector, column < columns // READ.vector * READ.vector
+    tile = load_tile(source, (row, in_rows), (column * column_stride, in_columns), READ)
+    store_tile(out, tile, (row * columns, in_rows), (column, in_columns), WRITE)

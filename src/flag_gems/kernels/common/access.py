@@ -3,7 +3,7 @@
 An access has an iteration space of some axes. At each position it pairs an element of `values`, found by strides
 alone, with an element of `table`, found by strides plus `index * step` for each index tensor.
 
-Kernels take it as `Strides` and a `Lookup` for each index, with axes fastest first and strides in elements.
+Kernels take it as `Tiles` or as a `Keying`, with axes fastest first and strides in elements.
 No field of a tuple that a kernel takes is called `values`, which Triton's own tuples have.
 """
 
@@ -57,14 +57,6 @@ class Extent(NamedTuple):
     stride: int
 
 
-class Lookup(NamedTuple):
-    """As in `Index`."""
-
-    bound: int
-    step: int
-    inner: tuple[Extent, ...]
-
-
 class Index(NamedTuple):
     pointer: Pointer
     bound: int
@@ -76,10 +68,9 @@ class Index(NamedTuple):
     def extents(self) -> list[Extent]:
         return [*self.inner, Extent(self.bound // math.prod([size for size, _ in self.inner]), self.step)]
 
-    def lookup(self, unit: int = 1) -> Lookup:
-        """What `look_up` needs, to give offsets in multiples of `unit`."""
+    def in_units_of(self, unit: int) -> "Index":
         inner = tuple([Extent(size, stride // unit) for size, stride in self.inner])
-        return Lookup(self.bound, self.step // unit, inner)
+        return self._replace(step=self.step // unit, inner=inner)
 
 
 class Access(NamedTuple):
@@ -89,10 +80,6 @@ class Access(NamedTuple):
     indices: tuple[Index, ...]
     wraps: bool = False  # whether negative indices count from the end
     vectorizes: bool = True  # whether neighbours may move at once, where alignment allows
-
-    @property
-    def index_pointers(self) -> tuple[Pointer, ...]:
-        return tuple([index.pointer for index in self.indices])
 
     def cast(self, dtype: torch.dtype) -> tuple[Pointer, Any]:
         """The table and the values, for a kernel that takes them as `dtype`."""
@@ -183,6 +170,12 @@ def merge_neighbours(axes: Iterable[Axis]) -> list[Axis]:
     return merged
 
 
+def axes_of(table: Operand) -> list[Axis]:
+    """Those along which it is counted as if it were flat, fastest first."""
+    dims = [Axis(size, stride, 0, ()) for size, stride in zip(table.shape, table.strides, strict=True)]
+    return merge_neighbours(reversed(dims)) or [Axis(1, 1, 0, ())]
+
+
 def _slowness(axis: Axis) -> int:
     """A run of the table under one index goes first."""
     return 0 if axis.table == 1 and not any(axis.indices) else axis.leading_stride
@@ -230,27 +223,19 @@ def unravel(number: tl.tensor, sizes: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def look_up(
-    indices: tl.tuple,
-    position: tl.tuple,
-    live: tl.tensor,
-    strides: tl.tuple,
-    lookups: tl.tuple,
-    WRAP: tl.constexpr,
-    EVICTION: tl.constexpr,
-) -> tl.tuple:
+def look_up(access: tl.tuple, position: tl.tuple, live: tl.tensor, EVICTION: tl.constexpr) -> tl.tuple:
     """Offsets in the table, and which lanes are live with every index in range. Only those may touch it."""
-    in_table, valid = offset_of(position, strides.in_table), live
-    for k in tl.static_range(len(indices)):
-        bound, step = lookups[k].bound, lookups[k].step
-        place = offset_of(position, strides.in_indices[k])
-        index = tl.load(indices[k] + place, mask=live, other=0, eviction_policy=EVICTION)
-        if WRAP:
+    in_table, valid = offset_of(position, access.strides.in_table), live
+    for k in tl.static_range(len(access.indices)):
+        pointer, bound, step, inner = access.indices[k]
+        place = offset_of(position, access.strides.in_indices[k])
+        index = tl.load(pointer + place, mask=live, other=0, eviction_policy=EVICTION)
+        if access.WRAP:
             index = tl.where(index < 0, index + bound, index)
         valid = valid & (index >= 0) & (index < bound)
         number = index.to(step.dtype)
-        for axis in tl.static_range(len(lookups[k].inner)):
-            size, stride = lookups[k].inner[axis]
+        for axis in tl.static_range(len(inner)):
+            size, stride = inner[axis]
             in_table += number % size * stride
             number //= size
         in_table += number * step

@@ -90,27 +90,11 @@ def update_by_swapping(
 
 
 @triton.jit
-def swap_if(
-    mask: tl.tensor, words: tl.tensor, seen: tl.tensor, wanted: tl.tensor
-) -> tl.tensor:  # pragma: no cover - PTX
+def swap_if(mask: tl.tensor, words: tl.tensor, seen: tl.tensor, wanted: tl.tensor) -> tl.tensor:  # pragma: no cover
     """atomic_cas with a mask, which spares the finished lanes' swaps: most of them, if indices repeat. NVIDIA only."""
+    WIDE: tl.constexpr = seen.dtype == tl.uint64
+    SWAP: tl.constexpr = "atom.relaxed.gpu.global.cas.b64" if WIDE else "atom.relaxed.gpu.global.cas.b32"
+    CODE: tl.constexpr = "{ .reg .pred on; setp.ne.b32 on, $4, 0; @on " + SWAP + " $0, [$1], $2, $3; }"
     operands = [words.to(tl.int64), seen, wanted, mask.to(tl.int32)]
-    if seen.dtype == tl.uint64:
-        found = tl.inline_asm_elementwise(
-            "{ .reg .pred on; setp.ne.b32 on, $4, 0; @on atom.relaxed.gpu.global.cas.b64 $0, [$1], $2, $3; }",
-            "=l,l,l,l,r",
-            operands,
-            tl.uint64,
-            is_pure=False,
-            pack=1,
-        )
-    else:
-        found = tl.inline_asm_elementwise(
-            "{ .reg .pred on; setp.ne.b32 on, $4, 0; @on atom.relaxed.gpu.global.cas.b32 $0, [$1], $2, $3; }",
-            "=r,l,r,r,r",
-            operands,
-            tl.uint32,
-            is_pure=False,
-            pack=1,
-        )
+    found = tl.inline_asm_elementwise(CODE, "=l,l,l,l,r" if WIDE else "=r,l,r,r,r", operands, seen.dtype, False, 1)
     return tl.where(mask, found, seen)

@@ -7,6 +7,8 @@ They lie a thread group apart, so that each instruction covers adjacent memory.
 (the columns from the first part to the row's end, the columns between parts, a column's stride).
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -14,6 +16,12 @@ from ...runtime.operand import VECTOR_BYTES
 from .access import vectors
 
 LEAST_LANES = 4  # of a thread group whose threads take several parts
+
+
+class Columns(NamedTuple):
+    vector: int
+    parts: int
+    eviction: str = ""  # the cache's policy for a row that is read once
 
 
 def parts_for(vectors_a_row: int, vector_bytes: int, thread_bytes: int = VECTOR_BYTES, most: int = 4) -> int:
@@ -26,17 +34,12 @@ def parts_for(vectors_a_row: int, vector_bytes: int, thread_bytes: int = VECTOR_
 
 @triton.jit
 def load_columns(
-    starts: tl.tensor,
-    spread: tl.tuple,
-    mask: tl.tensor,
-    VECTOR: tl.constexpr,
-    PARTS: tl.constexpr,
-    EVICTION: tl.constexpr = None,
+    starts: tl.tensor, spread: tl.tuple, mask: tl.tensor, SPLIT: tl.tuple, EVICTION: tl.constexpr = None
 ) -> tl.tensor:
-    """[threads, PARTS * VECTOR]. What is masked or beyond the row reads as 0."""
+    """[threads, parts * vector], of any SPLIT that has the last two. What is masked or beyond the row reads as 0."""
     parts = ()  # type: tl.tuple
-    for k in tl.static_range(PARTS):
-        places, inside = _part(starts, spread, mask, k, VECTOR)
+    for k in tl.static_range(SPLIT.parts):
+        places, inside = _part(starts, spread, mask, k, SPLIT.vector)
         parts += (tl.load(places, mask=inside, other=0, eviction_policy=EVICTION),)
     # Joined, since Triton would share the columns of one load among threads.
     for _ in tl.static_range(3):
@@ -51,24 +54,19 @@ def load_columns(
 
 @triton.jit
 def store_columns(
-    starts: tl.tensor,
-    items: tl.tensor,
-    spread: tl.tuple,
-    mask: tl.tensor,
-    VECTOR: tl.constexpr,
-    ADDS: tl.constexpr = False,
+    starts: tl.tensor, items: tl.tensor, spread: tl.tuple, mask: tl.tensor, SPLIT: tl.tuple, ADDS: tl.constexpr = False
 ) -> None:
     """The reverse. With ADDS, they are added atomically."""
     parts = (items,)
     for _ in tl.static_range(3):
-        if parts[0].shape[1] > VECTOR:
+        if parts[0].shape[1] > SPLIT.vector:
             evens, odds = (), ()  # type: tl.tuple, tl.tuple
             for k in tl.static_range(len(parts)):
                 even, odd = tl.split(tl.reshape(parts[k], [items.shape[0], parts[k].shape[1] // 2, 2]))
                 evens, odds = evens + (even,), odds + (odd,)  # noqa: RUF005 (Triton has no starred expressions)
             parts = evens + odds
     for k in tl.static_range(len(parts)):
-        places, inside = _part(starts, spread, mask, k, VECTOR)
+        places, inside = _part(starts, spread, mask, k, SPLIT.vector)
         if ADDS:
             tl.atomic_add(places, parts[k], mask=inside, sem="relaxed")
         else:

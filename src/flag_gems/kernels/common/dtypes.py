@@ -46,3 +46,9 @@ def widen(values: tl.tensor) -> tl.tensor:
 def from_bits(bits: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Scalars travel as 64-bit integers, since Triton would round a float argument to fp32."""
     return bits.to(tl.core.get_int_dtype(DTYPE.primitive_bitwidth, True)).to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def scaled(total: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    """The factor is the bits of a number of the total's dtype, or None."""
+    return total if factor is None else total * from_bits(factor, total.dtype)

@@ -1,17 +1,7 @@
 """Programmatic dependent launch (PDL): a launch starts while the one before it runs, which hides its latency."""
 
-from typing import Any
-
-import torch
 import triton
 import triton.language as tl
-
-from ...runtime.device import hardware
-
-
-def chained(where: torch.device) -> dict[str, Any]:
-    """The launch arguments of a kernel that calls `follow_primary` before it touches memory."""
-    return dict.fromkeys(("launch_pdl", "USE_PDL"), hardware(where).has_pdl)
 
 
 @triton.jit
@@ -29,6 +19,6 @@ def wait_for_primary(USE_PDL: tl.constexpr) -> None:
 
 @triton.jit
 def follow_primary(USE_PDL: tl.constexpr) -> None:
-    """For a link in a chain of launches. Waiting first keeps all but the next link off the SMs."""
+    """A link in a chain calls it before it touches memory. Waiting first keeps all but the next link off the SMs."""
     wait_for_primary(USE_PDL)
     launch_dependents(USE_PDL)

@@ -14,7 +14,8 @@ import triton.language as tl
 
 from ...runtime.device import hardware
 from ...runtime.sizes import ceil_div, floor_pow2, maximum, minimum
-from .access import Access, Axis, Lookup, Strides, offset_of, strides_of, vectorize, walking_order
+from ...runtime.tracing import launch
+from .access import Access, Axis, Index, Strides, offset_of, strides_of, vectorize, vectors, walking_order
 
 THREADS = 256
 STEPS = 4
@@ -46,6 +47,18 @@ class Radices(NamedTuple):
     last: int  # nothing is divided by this one
 
 
+class Side(NamedTuple):
+    """Some axes, whose coordinates are the digits of one number."""
+
+    radices: Radices
+    strides: Strides
+
+    @classmethod
+    def of(cls, axes: list[Axis]) -> "Side":
+        axes = axes or [Axis(1, 0, 0, (0,))]
+        return cls(radices([axis.size for axis in axes]), strides_of(axes))
+
+
 class Limit(NamedTuple):
     """For an axis that was split unevenly. A position lies inside if its weighted coordinates sum to under the size."""
 
@@ -58,28 +71,21 @@ class Tiles(NamedTuple):
 
     radices: Radices
     limits: tuple[Limit, ...]
-
-
-class Tiling(NamedTuple):
-    programs: int
-    warps: int
-    steps: int
-    vector: int
-    tiles: Tiles
     strides: Strides
-    lookups: tuple[Lookup, ...]
-    rereads_indices: bool  # on a later pass over all of them
-    threads: int
+    indices: tuple[Index, ...]
+    WRAP: bool  # as `Access.wraps`
+    THREADS: int
+    BLOCK: int  # a program's positions
+    VECTOR: int  # neighbours at each position
+    REREADS: bool = False  # whether a read goes over all indices again later
 
     @property
-    def block(self) -> int:
-        return self.steps * self.threads
+    def steps(self) -> int:
+        return self.BLOCK // self.THREADS
 
     @property
-    def arguments(self) -> dict[str, Any]:
-        """What every tiled kernel is launched with."""
-        sizes = {"BLOCK": self.block, "THREADS": self.threads, "VECTOR": self.vector}
-        return {"tiles": self.tiles, "num_warps": self.warps, **sizes}
+    def programs(self) -> int:
+        return ceil_div(math.prod([radix.size for radix in self.radices.leading]) * self.radices.last, self.THREADS)
 
 
 class _Digit(NamedTuple):
@@ -88,7 +94,12 @@ class _Digit(NamedTuple):
     weight: int = 1  # its unit, in positions along the axis
 
 
-def tile(access: Access, steps: int = STEPS, reads: bool = False, strip: int = 0, lines: int = 1) -> Tiling:
+def launch_tiled(kernel: Any, tiles: Tiles, access: Access, /, **arguments: Any) -> None:
+    warps = tiles.THREADS // hardware(access.table.device).warp_size
+    launch(kernel, tiles.programs, max_offset=access.max_offset, num_warps=warps, tiles=tiles, **arguments)
+
+
+def tile(access: Access, steps: int = STEPS, reads: bool = False, strip: int = 0, lines: int = 1) -> Tiles:
     """The table is written, unless the kernel `reads` it.
 
     Where each column has its own indices, `strip` columns are finished before the next, unless that is 0. Where each
@@ -101,7 +112,7 @@ def tile(access: Access, steps: int = STEPS, reads: bool = False, strip: int = 0
     patch = _choose_patch(access, axes, reads, strip, lines, steps * THREADS) if is_large and vector == 1 else None
     if is_large and reads:
         patch = _patch_of_long_rows(access, axes, vector) or patch
-    rereads = is_large and axes[-1].is_column
+    rereads = reads and is_large and axes[-1].is_column
     axes = _padded(access, axes)
 
     extents = dict(patch or ())
@@ -111,12 +122,12 @@ def tile(access: Access, steps: int = STEPS, reads: bool = False, strip: int = 0
         size, axis, weight = digits[place]
         step, digits[place] = _Digit(steps, axis, weight * share), _Digit(share, axis, weight)
         limits.append(Limit(size, (share, *[int(k == place) for k in range(len(digits))])))
-    return _assemble(access, axes, extents, [step, *digits], limits, vector, THREADS)._replace(rereads_indices=rereads)
+    return _assemble(access, axes, extents, [step, *digits], limits, vector, THREADS)._replace(REREADS=rereads)
 
 
 def tile_in_patches(
     access: Access, axes: list[Axis], vector: int, extents: list[int], stepping: tuple[int, int], threads: int
-) -> Tiling:
+) -> Tiles:
     """Each program takes one patch of these extents. `stepping` is the axis and the count of a thread's steps."""
     axes, (along, steps) = _padded(access, axes), stepping
     patch = dict(enumerate([*extents, *[1] * (len(axes) - len(extents))]))
@@ -145,16 +156,12 @@ def _assemble(
     limits: list[Limit],
     vector: int,
     threads: int,
-) -> Tiling:
+) -> Tiles:
     """The first of the digits is the step."""
     limits = limits + [Limit(axes[k].size, tuple([d.weight if d.axis == k else 0 for d in digits])) for k in extents]
     steps, *sizes = [digit.size for digit in digits]
     strides = strides_of([axes[digit.axis].in_steps_of(digit.weight) for digit in digits])
-    lookups = tuple([index.lookup() for index in access.indices])
-    programs, warps = ceil_div(math.prod(sizes), threads), threads // hardware(access.table.device).warp_size
-    return Tiling(
-        programs, warps, steps, vector, Tiles(radices(sizes), tuple(limits)), strides, lookups, False, threads
-    )
+    return Tiles(radices(sizes), tuple(limits), strides, access.indices, access.wraps, threads, steps * threads, vector)
 
 
 def _patch_of_long_rows(access: Access, axes: list[Axis], vector: int) -> Patch | None:
@@ -243,11 +250,18 @@ def digits_of(number: tl.tensor, radices: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def tile_position(tiles: tl.tuple, BLOCK: tl.constexpr, THREADS: tl.constexpr) -> tl.tuple:
+def tile_position(tiles: tl.tuple) -> tl.tuple:
     """The coordinates of this program's BLOCK positions, and whether they lie inside the iteration space."""
-    lane = tl.arange(0, BLOCK)
-    digits, live = digits_of(tl.program_id(0).to(tiles.radices.last.dtype) * THREADS + lane % THREADS, tiles.radices)
-    position = (lane // THREADS,) + digits  # noqa: RUF005
+    lane = tl.arange(0, tiles.BLOCK)
+    thread = tl.program_id(0).to(tiles.radices.last.dtype) * tiles.THREADS + lane % tiles.THREADS
+    digits, live = digits_of(thread, tiles.radices)
+    position = (lane // tiles.THREADS,) + digits  # noqa: RUF005
     for k in tl.static_range(len(tiles.limits)):
         live = live & (offset_of(position, tiles.limits[k].weights) < tiles.limits[k].size)
     return position, live
+
+
+@triton.jit
+def vectors_at(start: tl.tensor, position: tl.tuple, strides: tl.tuple, tiles: tl.tuple) -> tl.tensor:
+    """[BLOCK, VECTOR] pointers into an operand that no index moves in."""
+    return vectors(start + offset_of(position, strides), tiles.VECTOR)

@@ -17,8 +17,8 @@ from ...runtime.sizes import ceil_div, ceil_pow2, floor_pow2, isqrt, maximum, mi
 from ...runtime.tracing import launch, workspace
 from ..common.access import vector_of
 from ..common.columns import load_columns, parts_for, store_columns
-from ..common.dtypes import Bias, computed_in, from_bits, widen
-from ..common.pdl import chained, follow_primary, launch_dependents
+from ..common.dtypes import Bias, computed_in, scaled, widen
+from ..common.pdl import follow_primary, launch_dependents
 from ..common.reductions import divide
 from ..common.search import count_below
 
@@ -66,14 +66,14 @@ def choose_piece(bags: Bags) -> int | None:
 
 
 class Split(NamedTuple):
-    """Its fields are the kernels' parameters."""
-
-    THREADS: int
-    TEAMS: int
-    LANES: int
-    UNROLL: int
-    VECTOR: int
-    PARTS: int
+    threads: int
+    teams: int  # of a thread group, which take rows in turn
+    lanes: int  # threads of a team
+    sharers: int  # threads that read the indices for one another
+    unroll: int
+    vector: int  # columns.py describes this and the next
+    parts: int
+    mode: str  # as in `Bags`
 
 
 def choose_split(bags: Bags) -> Split:
@@ -89,19 +89,19 @@ def choose_split(bags: Bags) -> Split:
     # A program lasts as long as its longest bag.
     warp = hardware(table.device).warp_size
     is_one_warp = bags.are_uneven and mean_length * warp * parts * vector_bytes >= teams * WARP_BYTES
-    return Split(warp if is_one_warp else THREADS, teams, lanes, unroll, vector, parts)
+    return Split(warp if is_one_warp else THREADS, teams, lanes, min(lanes, unroll), unroll, vector, parts, bags.mode)
 
 
 def plan_bags(bags: Bags, results: BagResults) -> None:
     table, index, split, piece = bags.table, bags.indices.dtype, choose_split(bags), choose_piece(bags)
-    width, groups = table.shape[1], split.THREADS // (split.TEAMS * split.LANES)
-    strips = maximum(ceil_div(width, split.VECTOR * split.PARTS * split.LANES), 1)
+    width, groups = table.shape[1], split.threads // (split.teams * split.lanes)
+    strips = maximum(ceil_div(width, split.vector * split.parts * split.lanes), 1)
     slots = ceil_div(bags.length, piece) if piece else 0
     slot_programs = ceil_div(slots, groups) * strips
-    is_lean = bags.mode != "max" and split.VECTOR * table.dtype.itemsize == VECTOR_BYTES and not bags.weights
+    is_lean = bags.mode != "max" and split.vector * table.dtype.itemsize == VECTOR_BYTES and not bags.weights
     in_common: dict[str, Any] = {
         "max_offset": maximum(table.span, (maximum(bags.total, slots) + THREADS) * (width + 1), 2 * bags.length),
-        "num_warps": split.THREADS // hardware(table.device).warp_size,
+        "num_warps": split.threads // hardware(table.device).warp_size,
         "results": results,
         "partials": (
             workspace(slots * width, computed_in(table.dtype), table.device),
@@ -110,8 +110,7 @@ def plan_bags(bags: Bags, results: BagResults) -> None:
         ),
         "first_slots": workspace(2 * slots, index, table.device),
         "shape": (bags.total, bags.length, piece or bags.length, slots, width, strips),
-        "MODE": bags.mode,
-        **split._asdict(),
+        "SPLIT": split,
     }
     launch(
         gems_embedding_bag_kernel,
@@ -125,12 +124,10 @@ def plan_bags(bags: Bags, results: BagResults) -> None:
         has_last_offset=int(bags.has_last_offset),
         top=floor_pow2(bags.total),
         ENDS=bags.ends,
-        SHARERS=min(split.LANES, split.UNROLL),
-        USE_PDL=hardware(table.device).has_pdl,
         **in_common,
     )
     if piece:
-        in_common |= {"UNROLL": MOST_UNROLL, "maxnreg": 2 * REGISTERS, **chained(table.device)}
+        in_common |= {"SPLIT": split._replace(unroll=MOST_UNROLL), "maxnreg": 2 * REGISTERS, "launch_pdl": True}
         launch(gems_embedding_bag_join_kernel, slot_programs, **in_common)
 
 
@@ -148,32 +145,24 @@ def gems_embedding_bag_kernel(
     has_last_offset: tl.tensor,
     top: tl.tensor,
     ENDS: tl.constexpr,
-    MODE: tl.constexpr,
-    THREADS: tl.constexpr,
-    TEAMS: tl.constexpr,
-    LANES: tl.constexpr,
-    SHARERS: tl.constexpr,
-    UNROLL: tl.constexpr,
-    VECTOR: tl.constexpr,
-    PARTS: tl.constexpr,
+    SPLIT: tl.tuple,
     USE_PDL: tl.constexpr,
     OPERATOR: tl.constexpr,
 ) -> None:
-    """out[b] = the MODE of weights[i] * table[indices[i]], over offsets[b] <= i < offsets[b + 1], but for padding.
+    """out[b] = the sum, mean or maximum of weights[i] * table[indices[i]], over offsets[b] <= i < offsets[b + 1].
 
     out, winners: [count, width]. sizes: [count]. indices, weights, bag_of: [length]. table: [rows, width].
     The first programs take the pieces of long bags instead. They write `partials`, which are like the first three
     `BagResults`, and first_slots: [slots, 2], with each slot's bag, and in a bag's first slot its number of pieces.
-    A group has TEAMS of LANES threads, which take rows in turn. SHARERS threads read the indices for one another.
-    `top` is the largest power of two up to `count`. `Bags` describes ENDS, and columns.py a thread's PARTS.
+    `top` is the largest power of two up to `count`. `Bags` describes ENDS.
     """
     count, length, piece, slots, width, strips = shape
     rows, padding, row_stride, column_stride = lookup
     launch_dependents(USE_PDL)
-    slot_programs = tl.cdiv(slots, THREADS // (TEAMS * LANES)) * strips
+    slot_programs = tl.cdiv(slots, SPLIT.threads // (SPLIT.teams * SPLIT.lanes)) * strips
     takes_pieces = tl.program_id(0) < slot_programs
     program = tl.program_id(0) - tl.where(takes_pieces, 0, slot_programs)
-    number, team, column = _thread_group(program, strips, THREADS, TEAMS, LANES, VECTOR, PARTS)
+    number, team, column = _thread_group(program, strips, SPLIT)
     bag, active = number, number < tl.where(takes_pieces, slots, count)
     if takes_pieces:
         bag = count_below(offsets + 1, count - 1, number * piece + 1, top)
@@ -194,42 +183,42 @@ def gems_embedding_bag_kernel(
         start, end = tl.where(is_later, begins, start), tl.minimum(begins + piece, end)
     end = tl.where(wanted, end, start)
 
-    table, spread = table + column * column_stride, (width - column, LANES * VECTOR, column_stride)
-    own_place, in_bounds = start + team + tl.arange(0, THREADS) % SHARERS * TEAMS, number >= 0
-    leads = column < SHARERS * VECTOR
-    state = _no_rows(THREADS, PARTS * VECTOR, partials[0].dtype.element_ty, length.dtype)
-    upcoming = _load_terms(indices, weights, own_place, end, SHARERS * TEAMS, UNROLL // SHARERS)
-    for step in range(0, tl.max(end - start), UNROLL * TEAMS):
+    table, spread = table + column * column_stride, (width - column, SPLIT.lanes * SPLIT.vector, column_stride)
+    own_place, in_bounds = start + team + tl.arange(0, SPLIT.threads) % SPLIT.sharers * SPLIT.teams, number >= 0
+    leads = column < SPLIT.sharers * SPLIT.vector
+    state = _no_rows(SPLIT, partials[0].dtype.element_ty, length.dtype)
+    upcoming = _load_terms(indices, weights, own_place, end, SPLIT)
+    for step in range(0, tl.max(end - start), SPLIT.unroll * SPLIT.teams):
         loaded = ()  # type: tl.tuple
-        for k in tl.static_range(UNROLL // SHARERS):
+        for k in tl.static_range(SPLIT.unroll // SPLIT.sharers):
             index, own_weight = upcoming[k]
-            place = own_place + step + k * SHARERS * TEAMS
+            place = own_place + step + k * SPLIT.sharers * SPLIT.teams
             valid = (index >= 0) & (index < rows)
             in_bounds &= valid | (place >= end)
             own_word = tl.where((place < end) & valid & (index != padding), index.to(length.dtype), -1)
-            for sharer in tl.static_range(SHARERS):
-                word = _shared(own_word, sharer, SHARERS)
-                row = load_columns(table + word * row_stride, spread, (word >= 0) & (column < width), VECTOR, PARTS)
+            for sharer in tl.static_range(SPLIT.sharers):
+                word = _shared(own_word, sharer, SPLIT.sharers)
+                row = load_columns(table + word * row_stride, spread, (word >= 0) & (column < width), SPLIT)
                 loaded += ((row, word, own_weight),)
-        upcoming = _load_terms(
-            indices, weights, own_place + step + UNROLL * TEAMS, end, SHARERS * TEAMS, UNROLL // SHARERS
-        )
-        for ahead in tl.static_range(UNROLL):
+        upcoming = _load_terms(indices, weights, own_place + step + SPLIT.unroll * SPLIT.teams, end, SPLIT)
+        for ahead in tl.static_range(SPLIT.unroll):
             row, word, own_weight = loaded[ahead]
             term = widen(row)
             if weights is not None:
-                term *= tl.where(word >= 0, _shared(widen(own_weight), ahead % SHARERS, SHARERS), 0)[:, None]
-            state = _take_in(state, term, (word >= 0).to(length.dtype), word[:, None], is_later, MODE)
+                term *= tl.where(word >= 0, _shared(widen(own_weight), ahead % SPLIT.sharers, SPLIT.sharers), 0)[
+                    :, None
+                ]
+            state = _take_in(state, term, (word >= 0).to(length.dtype), word[:, None], is_later, SPLIT.mode)
         if results.bag_of is not None:
-            for k in tl.static_range(UNROLL // SHARERS):
-                place = own_place + step + k * SHARERS * TEAMS
+            for k in tl.static_range(SPLIT.unroll // SPLIT.sharers):
+                place = own_place + step + k * SPLIT.sharers * SPLIT.teams
                 tl.store(results.bag_of + place, bag, mask=leads & (place < end))
 
-    state, wanted = _join_teams(state, TEAMS, LANES), wanted & (team == 0)
+    state, wanted = _join_teams(state, SPLIT), wanted & (team == 0)
     if takes_pieces:
-        _store(partials, state, number, (column, width), wanted, MODE, LANES, VECTOR)
+        _store(partials, state, number, (column, width), wanted, SPLIT)
     else:
-        _finish(results, state, bag, (column, width), wanted, MODE, LANES, VECTOR)
+        _finish(results, state, bag, (column, width), wanted, SPLIT)
         if results.sizes is not None:
             tl.store(results.sizes + bag + 1, 0, mask=(bag + 1 == count) & (has_last_offset > 0))
     if ENDS == "exact":
@@ -245,63 +234,48 @@ def gems_embedding_bag_join_kernel(
     partials: tl.tuple,
     first_slots: tl.tensor,
     shape: tl.tuple,
-    MODE: tl.constexpr,
-    THREADS: tl.constexpr,
-    TEAMS: tl.constexpr,
-    LANES: tl.constexpr,
-    UNROLL: tl.constexpr,
-    VECTOR: tl.constexpr,
-    PARTS: tl.constexpr,
+    SPLIT: tl.tuple,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """out[b] = the MODE of partials[s], over the slots s of each long bag b. Shapes are as in the kernel above.
+    """out[b] = the sum, mean or maximum of partials[s], over the slots s of each long bag b.
 
-    The thread group of a long bag's first slot goes through all of them.
+    Shapes are as in the kernel above. The thread group of a long bag's first slot goes through all of them.
     """
     _count, length, _piece, slots, width, strips = shape
-    slot, team, column = _thread_group(tl.program_id(0), strips, THREADS, TEAMS, LANES, VECTOR, PARTS)
+    slot, team, column = _thread_group(tl.program_id(0), strips, SPLIT)
     follow_primary(USE_PDL)
     pieces = tl.load(first_slots + 2 * slot + 1, mask=slot < slots, other=0).to(length.dtype)
     bag = tl.load(first_slots + 2 * slot, mask=slot < slots, other=0).to(length.dtype)
 
-    spread = (width - column, LANES * VECTOR, 1)
-    state = _no_rows(THREADS, PARTS * VECTOR, partials[0].dtype.element_ty, length.dtype)
-    for step in range(0, tl.max(pieces), UNROLL * TEAMS):
-        for ahead in tl.static_range(UNROLL):
-            number = step + ahead * TEAMS + team
+    spread = (width - column, SPLIT.lanes * SPLIT.vector, 1)
+    state = _no_rows(SPLIT, partials[0].dtype.element_ty, length.dtype)
+    for step in range(0, tl.max(pieces), SPLIT.unroll * SPLIT.teams):
+        for ahead in tl.static_range(SPLIT.unroll):
+            number = step + ahead * SPLIT.teams + team
             place, live = (slot + number) * width + column, (number < pieces) & (column < width)
-            row = load_columns(partials[0] + place, spread, live, VECTOR, PARTS)
+            row = load_columns(partials[0] + place, spread, live, SPLIT)
             size = tl.load(partials[1] + slot + number, mask=number < pieces, other=0).to(length.dtype)
-            words = load_columns(partials[2] + place, spread, live, VECTOR, PARTS) if MODE == "max" else state[2]
-            state = _take_in(state, row, size, words.to(length.dtype), slot < 0, MODE)
-    state = _join_teams(state, TEAMS, LANES)
-    _finish(results, state, bag, (column, width), (pieces > 0) & (team == 0), MODE, LANES, VECTOR)
+            words = load_columns(partials[2] + place, spread, live, SPLIT) if SPLIT.mode == "max" else state[2]
+            state = _take_in(state, row, size, words.to(length.dtype), slot < 0, SPLIT.mode)
+    state = _join_teams(state, SPLIT)
+    _finish(results, state, bag, (column, width), (pieces > 0) & (team == 0), SPLIT)
 
 
 @triton.jit
-def _thread_group(
-    program: tl.tensor,
-    strips: tl.tensor,
-    THREADS: tl.constexpr,
-    TEAMS: tl.constexpr,
-    LANES: tl.constexpr,
-    VECTOR: tl.constexpr,
-    PARTS: tl.constexpr,
-) -> tl.tuple:
+def _thread_group(program: tl.tensor, strips: tl.tensor, SPLIT: tl.tuple) -> tl.tuple:
     """Each thread's thread group, counted over all programs, its team, and its first column."""
-    thread = tl.arange(0, THREADS)
-    group = program // strips * (THREADS // (TEAMS * LANES)) + thread // (TEAMS * LANES)
-    return group, thread // LANES % TEAMS, (program % strips * LANES * PARTS + thread % LANES) * VECTOR
+    thread = tl.arange(0, SPLIT.threads)
+    group = program // strips * (SPLIT.threads // (SPLIT.teams * SPLIT.lanes)) + thread // (SPLIT.teams * SPLIT.lanes)
+    column = (program % strips * SPLIT.lanes * SPLIT.parts + thread % SPLIT.lanes) * SPLIT.vector
+    return group, thread // SPLIT.lanes % SPLIT.teams, column
 
 
 @triton.jit
-def _load_terms(
-    indices: tl.tensor, weights: tl.tensor, first: tl.tensor, end: tl.tensor, APART: tl.constexpr, TERMS: tl.constexpr
-) -> tl.tuple:
+def _load_terms(indices: tl.tensor, weights: tl.tensor, first: tl.tensor, end: tl.tensor, SPLIT: tl.tuple) -> tl.tuple:
     """Pairs of an index and a weight. They are read a step ahead, so that rows never wait for them."""
     terms = ()  # type: tl.tuple
-    for k in tl.static_range(TERMS):
-        place = first + k * APART
+    for k in tl.static_range(SPLIT.unroll // SPLIT.sharers):
+        place = first + k * SPLIT.sharers * SPLIT.teams
         index = tl.load(indices + place, mask=place < end, other=0)
         terms += ((index, index if weights is None else tl.load(weights + place, mask=place < end, other=0)),)
     return terms
@@ -318,9 +292,10 @@ def _shared(own: tl.tensor, sharer: tl.constexpr, SHARERS: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def _no_rows(THREADS: tl.constexpr, COLUMNS: tl.constexpr, FLOAT: tl.constexpr, INTEGER: tl.constexpr) -> tl.tuple:
+def _no_rows(SPLIT: tl.tuple, FLOAT: tl.constexpr, INTEGER: tl.constexpr) -> tl.tuple:
     """A thread's state: its result so far, how many rows that holds, and the index of each maximum."""
-    return tl.zeros([THREADS, COLUMNS], FLOAT), tl.zeros([THREADS], INTEGER), tl.full([THREADS, COLUMNS], -1, INTEGER)
+    total = tl.zeros([SPLIT.threads, SPLIT.parts * SPLIT.vector], FLOAT)
+    return total, tl.zeros([SPLIT.threads], INTEGER), tl.full(total.shape, -1, INTEGER)
 
 
 @triton.jit
@@ -338,14 +313,12 @@ def _take_in(
 
 
 @triton.jit
-def _join_teams(state: tl.tuple, TEAMS: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
+def _join_teams(state: tl.tuple, SPLIT: tl.tuple) -> tl.tuple:
     total, held, winners = state
-    if TEAMS > 1:
-        GROUPS: tl.constexpr = total.shape[0] // (TEAMS * LANES)
-        by_team, held_by_team = (
-            tl.reshape(total, [GROUPS, TEAMS, LANES, total.shape[1]]),
-            tl.reshape(held, [GROUPS, TEAMS, LANES]),
-        )
+    if SPLIT.teams > 1:
+        GROUPS: tl.constexpr = total.shape[0] // (SPLIT.teams * SPLIT.lanes)
+        by_team = tl.reshape(total, [GROUPS, SPLIT.teams, SPLIT.lanes, total.shape[1]])
+        held_by_team = tl.reshape(held, [GROUPS, SPLIT.teams, SPLIT.lanes])
         total = tl.reshape(tl.broadcast_to(tl.sum(by_team, axis=1, keep_dims=True), by_team.shape), total.shape)
         held = tl.reshape(tl.broadcast_to(tl.sum(held_by_team, axis=1, keep_dims=True), held_by_team.shape), held.shape)
     return total, held, winners
@@ -353,45 +326,30 @@ def _join_teams(state: tl.tuple, TEAMS: tl.constexpr, LANES: tl.constexpr) -> tl
 
 @triton.jit
 def _finish(
-    results: tl.tuple,
-    state: tl.tuple,
-    bag: tl.tensor,
-    columns: tl.tuple,
-    mask: tl.tensor,
-    MODE: tl.constexpr,
-    LANES: tl.constexpr,
-    VECTOR: tl.constexpr,
+    results: tl.tuple, state: tl.tuple, bag: tl.tensor, columns: tl.tuple, mask: tl.tensor, SPLIT: tl.tuple
 ) -> None:
     total, held, words = state
     column, width = columns
-    if MODE == "mean":
+    if SPLIT.mode == "mean":
         total = divide(total, tl.maximum(held, 1)[:, None])
-    if results.alpha is not None:
-        total *= from_bits(results.alpha, total.dtype)
+    total = scaled(total, results.alpha)
     if results.bias is not None:
-        starts, spread = results.bias.matrix + bag * width + column, (width - column, LANES * VECTOR, 1)
-        bias = load_columns(starts, spread, mask & (column < width), VECTOR, total.shape[1] // VECTOR)
-        total += widen(bias) * from_bits(results.bias.factor, total.dtype)
-    _store(results, (total, held, words), bag, columns, mask, MODE, LANES, VECTOR)
+        starts, spread = results.bias.matrix + bag * width + column, (width - column, SPLIT.lanes * SPLIT.vector, 1)
+        bias = load_columns(starts, spread, mask & (column < width), SPLIT)
+        total += scaled(widen(bias), results.bias.factor)
+    _store(results, (total, held, words), bag, columns, mask, SPLIT)
 
 
 @triton.jit
 def _store(
-    places: tl.tuple,
-    state: tl.tuple,
-    number: tl.tensor,
-    columns: tl.tuple,
-    mask: tl.tensor,
-    MODE: tl.constexpr,
-    LANES: tl.constexpr,
-    VECTOR: tl.constexpr,
+    places: tl.tuple, state: tl.tuple, number: tl.tensor, columns: tl.tuple, mask: tl.tensor, SPLIT: tl.tuple
 ) -> None:
     """`places` begins with those of the three parts of the state."""
     total, held, words = state
     column, width = columns
-    start, spread = number * width + column, (width - column, LANES * VECTOR, 1)
-    store_columns(places[0] + start, total, spread, mask & (column < width), VECTOR)
+    start, spread = number * width + column, (width - column, SPLIT.lanes * SPLIT.vector, 1)
+    store_columns(places[0] + start, total, spread, mask & (column < width), SPLIT)
     if places[1] is not None:
         tl.store(places[1] + number, held, mask=mask & (column == 0))
-    if MODE == "max":
-        store_columns(places[2] + start, words, spread, mask & (column < width), VECTOR)
+    if SPLIT.mode == "max":
+        store_columns(places[2] + start, words, spread, mask & (column < width), SPLIT)

@@ -8,15 +8,14 @@ import triton.language as tl
 from ...runtime.device import hardware
 from ...runtime.scalars import BITS
 from ...runtime.sizes import floor_pow2, minimum
-from ...runtime.tracing import launch
-from ..common.access import Access, assert_in_bounds, look_up, offset_of, vectors
-from ..common.tiling import CACHE_SHARE, MOST_LINES, SECTOR_BYTES, Tiling, tile, tile_position
+from ..common.access import Access, assert_in_bounds, look_up, vectors
+from ..common.tiling import CACHE_SHARE, MOST_LINES, SECTOR_BYTES, Tiles, launch_tiled, tile, tile_position, vectors_at
 
 STRIP = 32  # columns; more would push each other's rows out of the L1 cache
 L1_BYTES = 256 << 10
 
 
-def tile_read(access: Access) -> Tiling:
+def tile_read(access: Access) -> Tiles:
     """Strips keep the table in a cache, and several lines at once keep their shared indices there."""
     cached, itemsize = hardware(access.table.device).cache_bytes // CACHE_SHARE, access.table.dtype.itemsize
     line_bytes = access.line_bytes
@@ -31,45 +30,15 @@ def tile_read(access: Access) -> Tiling:
 
 
 def plan_read(access: Access) -> None:
-    tiling = tile_read(access)
     table, values = access.cast(BITS[access.table.dtype.itemsize])
-    launch(
-        gems_read_by_index_kernel,
-        tiling.programs,
-        max_offset=access.max_offset,
-        table=table,
-        values=values,
-        indices=access.index_pointers,
-        strides=tiling.strides,
-        lookups=tiling.lookups,
-        WRAP=access.wraps,
-        EVICTION="" if tiling.rereads_indices else "evict_first",
-        **tiling.arguments,
-    )
+    launch_tiled(gems_read_by_index_kernel, tile_read(access), access, table=table, values=values)
 
 
 @triton.jit
-def gems_read_by_index_kernel(
-    table: tl.tensor,
-    values: tl.tensor,
-    indices: tl.tuple,
-    tiles: tl.tuple,
-    strides: tl.tuple,
-    lookups: tl.tuple,
-    WRAP: tl.constexpr,
-    EVICTION: tl.constexpr,
-    BLOCK: tl.constexpr,
-    THREADS: tl.constexpr,
-    VECTOR: tl.constexpr,
-    OPERATOR: tl.constexpr,
-) -> None:
-    """values[p] = table[p, indices[p]], for each position p of an access. access.py and tiling.py describe the tuples.
-
-    A program takes a tile of BLOCK positions, each of VECTOR neighbours. With WRAP, negative indices wrap.
-    EVICTION is the cache's policy for the indices.
-    """
-    position, live = tile_position(tiles, BLOCK, THREADS)
-    in_table, valid = look_up(indices, position, live, strides, lookups, WRAP, EVICTION)
-    found = tl.load(vectors(table + in_table, VECTOR), mask=valid[:, None])
-    tl.store(vectors(values + offset_of(position, strides.in_values), VECTOR), found, mask=valid[:, None])
+def gems_read_by_index_kernel(table: tl.tensor, values: tl.tensor, tiles: tl.tuple, OPERATOR: tl.constexpr) -> None:
+    """values[p] = table[p, indices[p]], for each position p of an access."""
+    position, live = tile_position(tiles)
+    in_table, valid = look_up(tiles, position, live, "" if tiles.REREADS else "evict_first")
+    found = tl.load(vectors(table + in_table, tiles.VECTOR), mask=valid[:, None])
+    tl.store(vectors_at(values, position, tiles.strides.in_values, tiles), found, mask=valid[:, None])
     assert_in_bounds(live, valid, OPERATOR)

@@ -1,5 +1,7 @@
 """out[i] = first[first_rows[i]] · second[second_rows[i]], summed in a fixed order."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -8,11 +10,19 @@ from ...runtime.plan import Int64
 from ...runtime.sizes import ceil_div, ceil_pow2, gcd, maximum, minimum
 from ...runtime.tracing import launch
 from ..common.access import assert_in_bounds, vector_of, vectors
-from ..common.dtypes import Bias, from_bits, widen
+from ..common.dtypes import Bias, scaled, widen
 from ..common.ties import Side, are_tied, pointers_of
 
-BLOCK, LANES = 256, 8  # with 32 lanes, rows of 128 floats took a third longer
+BLOCK, LANES = tl.constexpr(256), 8  # with 32 lanes, rows of 128 floats took a third longer
 MOST_BYTES = 128  # of a row for each lane; wider rows get more lanes, or else a few would leave the card idle
+
+
+class _Factor(NamedTuple):
+    matrix: Operand
+    picked: Pointer  # the row of each pair
+    rows: int
+    row_stride: int
+    column_stride: int
 
 
 def plan_row_dots(
@@ -37,27 +47,22 @@ def plan_row_dots(
     vector = int(gcd(vector_of(*matrices), first.shape[1] // heads))
     vectors_a_row = first.shape[1] // heads // vector
     most_steps = MOST_BYTES // (vector * first.dtype.itemsize)
-    lanes = int(minimum(ceil_pow2(vectors_a_row), maximum(LANES, ceil_pow2(vectors_a_row) // most_steps), BLOCK))
+    lanes = int(minimum(ceil_pow2(vectors_a_row), maximum(LANES, ceil_pow2(vectors_a_row) // most_steps), BLOCK.value))
     launch(
         gems_row_dots_kernel,
-        ceil_div(length * lanes, BLOCK),
+        ceil_div(length * lanes, BLOCK.value),
         max_offset=maximum(length, *[matrix.span for matrix in matrices]),
         out=out.pointer,
-        first=first.pointer,
-        second=second.pointer,
-        first_rows=rows[0],
-        second_rows=rows[1],
+        first=_Factor(first, rows[0], first.shape[0], *first.strides),
+        second=_Factor(second, rows[1], second.shape[0], *second.strides),
         order=order,
         length=length,
         vectors_a_row=vectors_a_row,
         skipped=skipped,
-        first_layout=(first.shape[0], *first.strides),
-        second_layout=(second.shape[0], *second.strides),
         heads=None if heads == 1 else heads,
         ties=pointers_of(ties),
         alpha=alpha,
         bias=bias,
-        BLOCK=BLOCK,
         LANES=lanes,
         VECTOR=vector,
     )
@@ -66,38 +71,32 @@ def plan_row_dots(
 @triton.jit
 def gems_row_dots_kernel(
     out: tl.tensor,
-    first: tl.tensor,
-    second: tl.tensor,
-    first_rows: tl.tensor,
-    second_rows: tl.tensor,
+    first: tl.tuple,
+    second: tl.tuple,
     order: tl.tensor,
     length: tl.tensor,
     vectors_a_row: tl.tensor,
     skipped: tl.tensor,
-    first_layout: tl.tuple,
-    second_layout: tl.tuple,
     heads: tl.tensor,
     ties: tl.tuple,
     alpha: tl.tensor,
     bias: tl.tuple,
-    BLOCK: tl.constexpr,
     LANES: tl.constexpr,
     VECTOR: tl.constexpr,
     OPERATOR: tl.constexpr,
 ) -> None:
-    """out[i] = first[first_rows[i], :] · second[second_rows[i], :], or 0 where first_rows[i] is `skipped`.
+    """out[i] = the product of the two factors' picked rows, or 0 where the first has picked `skipped`.
 
-    out and both lists are [length]. The matrices are [rows, vectors_a_row * VECTOR], and each layout is (rows, row
-    stride, column stride). LANES threads share a pair of rows. With `heads`, out is [pairs, heads], and a row holds
-    that many of those widths. ties: see ties.py.
+    out: [length]. The matrices are [rows, vectors_a_row * VECTOR]. LANES threads share a pair of rows. With `heads`,
+    out is [pairs, heads], and a row holds that many of those widths. ties: see ties.py.
     """
     start, lane = tl.program_id(0).to(length.dtype) * (BLOCK // LANES), tl.arange(0, BLOCK)
     live = start + lane // LANES < length
     pair, place = _in_order(start + lane // LANES, live, order, heads)
-    a, b = tl.load(first_rows + pair, mask=live, other=0), tl.load(second_rows + pair, mask=live, other=0)
-    valid = live & (a >= 0) & (a < first_layout[0]) & (b >= 0) & (b < second_layout[0])
-    first += a.to(length.dtype) * first_layout[1]
-    second += b.to(length.dtype) * second_layout[1]
+    a, b = tl.load(first.picked + pair, mask=live, other=0), tl.load(second.picked + pair, mask=live, other=0)
+    valid = live & (a >= 0) & (a < first.rows) & (b >= 0) & (b < second.rows)
+    lefts = first.matrix + a.to(length.dtype) * first.row_stride
+    rights = second.matrix + b.to(length.dtype) * second.row_stride
     totals = widen(tl.zeros([BLOCK, VECTOR], out.dtype.element_ty))
     for step in range(0, vectors_a_row, LANES):
         column = step + lane % LANES
@@ -105,8 +104,8 @@ def gems_row_dots_kernel(
         mask = wanted[:, None]
         if heads is not None:
             column += place % heads * vectors_a_row
-        left = tl.load(vectors(first + column * VECTOR * first_layout[2], VECTOR), mask=mask, other=0)
-        right = tl.load(vectors(second + column * VECTOR * second_layout[2], VECTOR), mask=mask, other=0)
+        left = tl.load(vectors(lefts + column * VECTOR * first.column_stride, VECTOR), mask=mask, other=0)
+        right = tl.load(vectors(rights + column * VECTOR * second.column_stride, VECTOR), mask=mask, other=0)
         if ties[0] is not None:
             width = vectors_a_row if heads is None else heads * vectors_a_row
             starts = (a.to(length.dtype) * width + column) * VECTOR, (b.to(length.dtype) * width + column) * VECTOR
@@ -115,10 +114,9 @@ def gems_row_dots_kernel(
     own = start + tl.arange(0, BLOCK // LANES)
     _pair, slot = _in_order(own, own < length, order, heads)
     dots = tl.sum(tl.reshape(tl.sum(totals, axis=1), [BLOCK // LANES, LANES]), axis=1)
-    if alpha is not None:
-        dots *= from_bits(alpha, dots.dtype)
+    dots = scaled(dots, alpha)
     if bias is not None:
-        dots += widen(tl.load(bias.matrix + slot, mask=own < length)) * from_bits(bias.factor, dots.dtype)
+        dots += scaled(widen(tl.load(bias.matrix + slot, mask=own < length)), bias.factor)
     tl.store(out + slot, dots, mask=own < length)
     assert_in_bounds(live, valid, OPERATOR)
 

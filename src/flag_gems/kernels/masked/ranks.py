@@ -4,7 +4,7 @@ The mask is contiguous and aligned, and is cut into blocks, and those into words
 words and counts within each block, and a second sums over the blocks. Any entry's rank then takes two loads.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -20,25 +20,18 @@ SCAN_BLOCK = tl.constexpr(4096)
 
 
 class Ranks(NamedTuple):
+    words: Pointer
+    starts: Pointer
     blocks: int
-    arguments: tuple[Any, ...]  # for `block_has_work` and `ranks_at`
 
 
 def plan_ranks(mask: Operand, total: Pointer | None = None) -> Ranks:
     """`total` is an int64 that gets the number of set entries."""
     blocks, entries = ceil_div(mask.numel, BLOCK.value), mask.pointer.cast(torch.int8)
     words, starts = (workspace(length, torch.int64, mask.device) for length in (blocks * WORDS.value, blocks + 1))
-    launch(
-        gems_mask_words_kernel,
-        blocks,
-        max_offset=mask.numel,
-        words=words,
-        counts=starts,
-        mask=entries,
-        numel=mask.numel,
-    )
+    launch(gems_mask_words_kernel, blocks, max_offset=0, words=words, counts=starts, mask=entries, numel=mask.numel)
     plan_starts(starts, blocks, total)
-    return Ranks(blocks, (words, starts))
+    return Ranks(words, starts, blocks)
 
 
 def plan_starts(starts: Pointer, blocks: int, total: Pointer | None) -> None:
@@ -94,7 +87,7 @@ def _popcount(bits: tl.tensor) -> tl.tensor:
 @triton.jit
 def block_has_work(ranks: tl.tuple, length: tl.tensor) -> tl.tensor:
     """Whether any entry is set in it, and a vector of `length` holds all that are set in the mask."""
-    _, starts = ranks
+    starts = ranks.starts
     fits = tl.load(starts + tl.num_programs(0)) <= length
     tl.device_assert(fits, "masked_scatter: the source has fewer elements than the mask has set")
     return fits & (tl.load(starts + tl.program_id(0)) < tl.load(starts + tl.program_id(0) + 1))
@@ -103,8 +96,7 @@ def block_has_work(ranks: tl.tuple, length: tl.tensor) -> tl.tensor:
 @triton.jit
 def ranks_at(ranks: tl.tuple, position: tl.tensor) -> tl.tuple:
     """Which of these entries of the block are set, and their ranks."""
-    words, starts = ranks
-    word = tl.load(words + (position >> 5))
+    word = tl.load(ranks.words + (position >> 5))
     up_to_here = word.to(tl.uint32) << (31 - (position & 31)).to(tl.uint32)
     in_block = (word >> 32).to(tl.int32) + _popcount(up_to_here) - 1
-    return up_to_here >> 31 != 0, tl.load(starts + tl.program_id(0)).to(position.dtype) + in_block
+    return up_to_here >> 31 != 0, tl.load(ranks.starts + tl.program_id(0)).to(position.dtype) + in_block

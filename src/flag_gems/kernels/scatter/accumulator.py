@@ -6,12 +6,11 @@ import triton.language as tl
 
 from ...runtime.operand import Operand, contiguous_strides
 from ...runtime.plan import Int64
-from ...runtime.tracing import launch, workspace
-from ..common.access import Access, Axis, Extent, Index, offset_of, vectors
-from ..common.clear import plan_clear
-from ..common.dtypes import from_bits
-from ..common.pdl import chained, follow_primary
-from ..common.tiling import tile, tile_position
+from ..common.access import Access, Axis, Extent, Index
+from ..common.clear import zeroed_workspace
+from ..common.dtypes import scaled
+from ..common.pdl import follow_primary
+from ..common.tiling import launch_tiled, tile, tile_position, vectors_at
 
 
 def zeroed_accumulator(access: Access, dtype: torch.dtype) -> tuple[Access, list[Axis]]:
@@ -31,8 +30,7 @@ def zeroed_accumulator(access: Access, dtype: torch.dtype) -> tuple[Access, list
             pairs += [Axis(size, in_table, in_accumulator, ())] if in_table else []
             in_accumulator *= size
 
-    accumulator = Operand((access.destinations,), (1,), workspace(access.destinations, dtype, access.table.device))
-    plan_clear(accumulator)
+    accumulator = zeroed_workspace(access.destinations, dtype, access.table.device)
     axes = [axis._replace(table=strides[k]) if axis.table else axis for k, axis in enumerate(access.axes)]
     indices = [Index(index.pointer, index.bound, strides[k]) for k, index in enumerate(access.indices, len(axes))]
     return access._replace(table=accumulator, axes=tuple(axes), indices=tuple(indices)), pairs
@@ -40,43 +38,20 @@ def zeroed_accumulator(access: Access, dtype: torch.dtype) -> tuple[Access, list
 
 def plan_fold(table: Operand, sums: Operand, pairs: list[Axis], alpha: Int64 | None, fresh: bool) -> None:
     access = Access(table, sums.pointer, tuple(pairs), ())
-    tiling = tile(access)
-    launch(
-        gems_fold_sums_kernel,
-        tiling.programs,
-        max_offset=access.max_offset,
-        table=table.pointer,
-        sums=sums.pointer,
-        alpha=alpha,
-        strides=tiling.strides,
-        FRESH=fresh,
-        **tiling.arguments,
-        **chained(table.device),
-    )
+    arguments = {"table": table, "sums": sums, "alpha": alpha, "FRESH": fresh}
+    launch_tiled(gems_fold_sums_kernel, tile(access), access, launch_pdl=True, **arguments)
 
 
 @triton.jit
 def gems_fold_sums_kernel(
-    table: tl.tensor,
-    sums: tl.tensor,
-    alpha: tl.tensor,
-    tiles: tl.tuple,
-    strides: tl.tuple,
-    FRESH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    THREADS: tl.constexpr,
-    VECTOR: tl.constexpr,
-    USE_PDL: tl.constexpr,
+    table: tl.tensor, sums: tl.tensor, alpha: tl.tensor, tiles: tl.tuple, FRESH: tl.constexpr, USE_PDL: tl.constexpr
 ) -> None:
-    """table[p] += alpha * sums[p], rounded once, for each position p. With FRESH, its old value counts as 0.
-
-    access.py and tiling.py describe the tuples.
-    """
-    position, live = tile_position(tiles, BLOCK, THREADS)
-    places = vectors(table + offset_of(position, strides.in_table), VECTOR)
+    """table[p] += alpha * sums[p], rounded once, for each position p. With FRESH, its old value counts as 0."""
+    position, live = tile_position(tiles)
+    places = vectors_at(table, position, tiles.strides.in_table, tiles)
     # The launch that zeroed the sums was an ordinary one, so no earlier write to the table is still under way.
     old = tl.zeros(places.shape, table.dtype.element_ty) if FRESH else tl.load(places, mask=live[:, None])
     follow_primary(USE_PDL)
-    total = tl.load(vectors(sums + offset_of(position, strides.in_values), VECTOR), mask=live[:, None])
-    scaled = total if alpha is None else total * from_bits(alpha, total.dtype)
-    tl.store(places, tl.where(total != 0, (old.to(total.dtype) + scaled).to(old.dtype), old), mask=live[:, None])
+    total = tl.load(vectors_at(sums, position, tiles.strides.in_values, tiles), mask=live[:, None])
+    result = (old.to(total.dtype) + scaled(total, alpha)).to(old.dtype)
+    tl.store(places, tl.where(total != 0, result, old), mask=live[:, None])

@@ -11,55 +11,43 @@ from ...runtime.compat import smem
 from ...runtime.device import hardware
 from ...runtime.plan import Int64
 from ...runtime.sizes import ceil_div
-from ...runtime.tracing import launch
 from ..common.access import offset_of, unravel, vectors
-from ..common.dtypes import from_bits, widen
-from ..sort.rows import Rows, keys_of
+from ..common.dtypes import scaled, widen
+from ..sort.rows import Rows, keys_of, launch_on_keys
 
-THREADS, LANES = 512, 16
-UNROLL = 8
+THREADS, LANES, UNROLL = tl.constexpr(512), tl.constexpr(16), tl.constexpr(8)
 REGISTERS = 64  # left to itself, the assembler takes fewer and waits for each load before it issues the next
 MOST_ROWS = 4096  # if all have one key, a few programs read them all
 PROGRAMS_PER_SM = 3
-SMEM_BYTES = 4 * (MOST_ROWS + THREADS)
+ITEMS, SMEM_BYTES = tl.constexpr(MOST_ROWS // THREADS.value), tl.constexpr(4 * (MOST_ROWS + THREADS.value))
 
 
 def scanning_pays(rows: Rows) -> bool:
     card = hardware(rows.access.table.device)
     is_small = rows.length <= MOST_ROWS and _programs(rows) <= PROGRAMS_PER_SM * card.sms
-    return is_small and card.smem_bytes >= SMEM_BYTES
+    return is_small and card.smem_bytes >= SMEM_BYTES.value
 
 
 def _programs(rows: Rows) -> int:
-    return rows.no_key * ceil_div(rows.width // rows.vector, LANES)
+    return rows.no_key * ceil_div(rows.width // rows.vector, LANES.value)
 
 
 def plan_key_scan(rows: Rows, alpha: Int64 | None = None, mean: bool = False) -> None:
-    access = rows.access
-    launch(
+    launch_on_keys(
         gems_sum_rows_by_key_kernel,
         _programs(rows),
-        max_offset=access.max_offset,
-        num_warps=THREADS // 32,
+        rows,
+        num_warps=THREADS.value // 32,
         maxnreg=REGISTERS,
-        extra_smem=SMEM_BYTES,
-        table=access.table.pointer,
-        values=access.values,
-        indices=access.index_pointers,
+        extra_smem=SMEM_BYTES.value,
+        table=rows.access.table,
+        values=rows.access.values,
         alpha=alpha,
-        keying=rows.keying,
-        length=rows.length,
         unit=rows.unit,
         columns=rows.column_axes,
-        WRAP=access.wraps,
         MEAN=mean,
         FRESH=rows.fresh,
-        ITEMS=MOST_ROWS // THREADS,
-        THREADS=THREADS,
-        LANES=LANES,
-        UNROLL=UNROLL,
         VECTOR=rows.vector,
-        SMEM_BYTES=SMEM_BYTES,
     )
 
 
@@ -67,31 +55,23 @@ def plan_key_scan(rows: Rows, alpha: Int64 | None = None, mean: bool = False) ->
 def gems_sum_rows_by_key_kernel(
     table: tl.tensor,
     values: tl.tensor,
-    indices: tl.tuple,
     alpha: tl.tensor,
     keying: tl.tuple,
-    length: tl.tensor,
     unit: tl.tensor,
     columns: tl.tuple,
-    WRAP: tl.constexpr,
     MEAN: tl.constexpr,
     FRESH: tl.constexpr,
-    ITEMS: tl.constexpr,
-    THREADS: tl.constexpr,
-    LANES: tl.constexpr,
-    UNROLL: tl.constexpr,
     VECTOR: tl.constexpr,
-    SMEM_BYTES: tl.constexpr,
     OPERATOR: tl.constexpr,
 ) -> None:
     """table[key, :] += alpha * the sum (or MEAN) of values[row, :], over the rows that have the key.
 
-    There are `length` rows, at most ITEMS * THREADS. `Rows` describes `columns`. A key's row starts at
+    There are at most ITEMS * THREADS rows. `Rows` describes `columns`. A key's row starts at
     key * unit. With FRESH the table's old values count as 0. A group of LANES threads reads one row at a time.
     """
     GROUPS: tl.constexpr = THREADS // LANES
     vectors_a_row, column_sizes, columns_in_table, columns_in_values = columns
-    row_sizes, rows_in_values = keying.sizes, keying.strides.in_values
+    length, row_sizes, rows_in_values = keying.length, keying.sizes, keying.strides.in_values
     strips = tl.cdiv(vectors_a_row, LANES)
     own_key, first_column = tl.program_id(0) // strips, tl.program_id(0) % strips * LANES
     thread = tl.arange(0, THREADS)
@@ -99,7 +79,7 @@ def gems_sum_rows_by_key_kernel(
     own_items, count, in_bounds = tl.zeros_like(thread), tl.zeros_like(thread), thread >= 0
     for item in tl.static_range(ITEMS):
         row = item * THREADS + thread
-        key, valid = keys_of(row, row < length, indices, keying, WRAP)
+        key, valid = keys_of(row, row < length, keying)
         in_bounds = in_bounds & (valid == (row < length))
         own_items |= tl.where(key == own_key, 1 << item, 0)
         count += (key == own_key).to(tl.int32)
@@ -107,7 +87,7 @@ def gems_sum_rows_by_key_kernel(
     slot, terms = tl.cumsum(count, axis=0) - count, tl.sum(count)
     for item in range(tl.cdiv(length, THREADS).to(tl.int32)):
         is_own = (own_items >> item) & 1  # other rows go to a spare slot behind the list
-        smem.store_int(shared, tl.where(is_own > 0, slot, ITEMS * THREADS + thread), item * THREADS + thread)
+        smem.store_int(shared, tl.where(is_own > 0, slot, thread + ITEMS * THREADS), thread + item * THREADS)
         slot += is_own
     tl.debug_barrier()
 
@@ -128,8 +108,7 @@ def gems_sum_rows_by_key_kernel(
     result = tl.sum(tl.reshape(totals, [GROUPS, LANES, VECTOR]), axis=0)
     if MEAN:
         result /= tl.maximum(terms, 1)
-    if alpha is not None:
-        result *= from_bits(alpha, result.dtype)
+    result = scaled(result, alpha)
     own_column = first_column + tl.arange(0, LANES)
     places = vectors(table + own_key * unit + offset_of(unravel(own_column, column_sizes), columns_in_table), VECTOR)
     changed = (own_column < vectors_a_row)[:, None]

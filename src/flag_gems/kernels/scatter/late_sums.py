@@ -1,6 +1,6 @@
 """A list of fp32 sums that a 16-bit table has yet to take, each in one rounding."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -11,10 +11,10 @@ from ...runtime.plan import Int64
 from ...runtime.sizes import ceil_div, maximum, minimum
 from ...runtime.tracing import launch
 from ..common.access import vectors
-from ..common.dtypes import from_bits
-from ..common.pdl import chained, follow_primary
+from ..common.dtypes import scaled
+from ..common.pdl import follow_primary
 
-THREADS = 256
+THREADS = tl.constexpr(256)
 PROGRAMS_PER_SM = 4
 
 
@@ -24,28 +24,20 @@ class LateSums(NamedTuple):
     sums: Pointer  # [length, width]
 
 
-def programs_for(items: int, table: Operand) -> int:
+def launch_on_list(kernel: Any, late: LateSums, items: int, /, **arguments: Any) -> None:
     """For a loop over up to that many items. Usually there are none, so the programs are few."""
-    return minimum(ceil_div(items, THREADS), PROGRAMS_PER_SM * hardware(table.device).sms)
+    card = hardware(late.sums.buffer.device)
+    programs = minimum(ceil_div(items, THREADS.value), PROGRAMS_PER_SM * card.sms)
+    launch(kernel, programs, num_warps=THREADS.value // card.warp_size, launch_pdl=True, late=late, **arguments)
 
 
 def plan_late_sums(
     table: Operand, late: LateSums, most: int, width: int = 1, vector: int = 1, alpha: Int64 | None = None
 ) -> None:
     """The list has at `most` that many sums, of `width` adjacent elements."""
-    launch(
-        gems_add_late_sums_kernel,
-        programs_for(most * width // vector, table),
-        max_offset=maximum(table.span, most * width),
-        num_warps=THREADS // hardware(table.device).warp_size,
-        table=table.pointer,
-        late=late,
-        alpha=alpha,
-        vectors_a_row=width // vector,
-        THREADS=THREADS,
-        VECTOR=vector,
-        **chained(table.device),
-    )
+    arguments = {"table": table, "alpha": alpha, "vectors_a_row": width // vector, "VECTOR": vector}
+    largest = maximum(table.span, most * width)
+    launch_on_list(gems_add_late_sums_kernel, late, most * width // vector, max_offset=largest, **arguments)
 
 
 @triton.jit
@@ -54,7 +46,6 @@ def gems_add_late_sums_kernel(
     late: tl.tuple,
     alpha: tl.tensor,
     vectors_a_row: tl.tensor,
-    THREADS: tl.constexpr,
     VECTOR: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
@@ -67,6 +58,5 @@ def gems_add_late_sums_kernel(
         offset = tl.load(offsets + item // vectors_a_row, mask=item < items, other=-1)
         places, live = vectors(table + offset + item % vectors_a_row * VECTOR, VECTOR), (offset >= 0)[:, None]
         total = tl.load(vectors(sums + item * VECTOR, VECTOR), mask=live)
-        if alpha is not None:
-            total *= from_bits(alpha, tl.float32)
+        total = scaled(total, alpha)
         tl.store(places, tl.load(places, mask=live).to(tl.float32) + total, mask=live)

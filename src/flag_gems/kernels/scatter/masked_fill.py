@@ -7,10 +7,9 @@ import triton.language as tl
 from ...runtime.operand import Operand
 from ...runtime.plan import Int64
 from ...runtime.scalars import BITS
-from ...runtime.tracing import launch
 from ..common.access import Access, Axis, Index, offset_of, vectors
 from ..common.dtypes import from_bits
-from ..common.tiling import tile, tile_position
+from ..common.tiling import launch_tiled, tile, tile_position, vectors_at
 
 
 def plan_fill(table: Operand, mask: Operand, bits: Int64) -> None:
@@ -22,46 +21,27 @@ def plan_fill(table: Operand, mask: Operand, bits: Int64) -> None:
         Axis(size, stride, stride, (in_mask,)) if by_row else Axis(size, stride, in_mask, ())
         for size, stride, in_mask in sides
     ]
-    access = Access(table, mask.pointer, tuple(axes), (Index(mask.pointer, bound=1, step=0),) * by_row)
-    tiling = tile(access)
-    launch(
-        gems_masked_fill_kernel,
-        tiling.programs,
-        max_offset=access.max_offset,
-        table=table.pointer.cast(BITS[table.dtype.itemsize]),
-        mask=mask.pointer.cast(torch.int8),
-        bits=bits,
-        table_strides=tiling.strides.in_table,
-        mask_strides=tiling.strides.in_indices[0] if by_row else tiling.strides.in_values,
-        BY_ROW=by_row,
-        **tiling.arguments,
-    )
+    entries, moved = mask.pointer.cast(torch.int8), table.pointer.cast(BITS[table.dtype.itemsize])
+    access = Access(table, entries, tuple(axes), (Index(entries, bound=1, step=0),) * by_row)
+    launch_tiled(gems_masked_fill_kernel, tile(access), access, table=moved, mask=entries, bits=bits, BY_ROW=by_row)
 
 
 @triton.jit
 def gems_masked_fill_kernel(
-    table: tl.tensor,
-    mask: tl.tensor,
-    bits: tl.tensor,
-    tiles: tl.tuple,
-    table_strides: tl.tuple,
-    mask_strides: tl.tuple,
-    BY_ROW: tl.constexpr,
-    BLOCK: tl.constexpr,
-    THREADS: tl.constexpr,
-    VECTOR: tl.constexpr,
+    table: tl.tensor, mask: tl.tensor, bits: tl.tensor, tiles: tl.tuple, BY_ROW: tl.constexpr
 ) -> None:
-    """table[p] = the scalar with these bits, where mask[p], for each position p. tiling.py describes `tiles`.
+    """table[p] = the scalar with these bits, where mask[p], for each position p.
 
     With BY_ROW, the VECTOR neighbours at a position share one entry of the mask.
     """
-    position, live = tile_position(tiles, BLOCK, THREADS)
-    places = vectors(table + offset_of(position, table_strides), VECTOR)
+    position, live = tile_position(tiles)
+    places = vectors_at(table, position, tiles.strides.in_table, tiles)
     value = from_bits(bits, table.dtype.element_ty)
-    chosen = (
-        tl.load(vectors(mask + offset_of(position, mask_strides), 1 if BY_ROW else VECTOR), mask=live[:, None], other=0)
-        != 0
-    )
+    if BY_ROW:
+        entries = vectors(mask + offset_of(position, tiles.strides.in_indices[0]), 1)
+    else:
+        entries = vectors_at(mask, position, tiles.strides.in_values, tiles)
+    chosen = tl.load(entries, mask=live[:, None], other=0) != 0
     if chosen.shape[1] > 1:  # whole vectors are rewritten, since lone stores are slower
         touched = tl.max(chosen.to(tl.int32), axis=1, keep_dims=True) > 0
         tl.store(places, tl.where(chosen, value, tl.load(places, mask=touched)), mask=touched)

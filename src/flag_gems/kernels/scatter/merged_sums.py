@@ -8,7 +8,7 @@ from ...runtime.sizes import ceil_div, ceil_pow2, maximum, minimum
 from ...runtime.tracing import INT32_LIMIT
 from ..common.access import Access, vectorize, walking_order
 from ..common.dtypes import MOST_ROUNDINGS
-from ..common.tiling import SMALL, STEPS, THREADS, Tiling, tile_in_patches
+from ..common.tiling import SMALL, STEPS, THREADS, Tiles, tile_in_patches
 from .write import has_vector_atomics
 
 MOST_THREADS = 1024
@@ -22,7 +22,7 @@ def is_small(access: Access) -> bool:
     return access.positions <= 2 * SMALL * hardware(access.table.device).sms * vector
 
 
-def tile_merged(access: Access) -> Tiling | None:
+def tile_merged(access: Access) -> Tiles | None:
     """None if there are too many picks."""
     card, axes = hardware(access.table.device), walking_order(access)
     vector = vectorize(access, axes) if has_vector_atomics(access) else 1

@@ -19,11 +19,11 @@ from ...runtime.operand import VECTOR_BYTES
 from ...runtime.plan import Int64
 from ...runtime.sizes import ceil_div, floor_pow2, maximum, minimum
 from ...runtime.tracing import launch
-from ..common.access import Access, Axis, Strides, coalesce, offset_of, strides_of, vectorize
-from ..common.dtypes import computed_in, from_bits
-from ..common.pdl import chained, follow_primary
+from ..common.access import Access, Axis, coalesce, offset_of, strides_of, vectorize
+from ..common.dtypes import computed_in, scaled
+from ..common.pdl import follow_primary
 from ..common.reductions import divide
-from ..common.tiling import SECTOR_BYTES, Radices, digits_of, radices
+from ..common.tiling import SECTOR_BYTES, Side, digits_of, radices
 from .write import has_vector_atomics, may_stall
 
 DEPTH = 2  # terms that a thread loads ahead
@@ -175,18 +175,17 @@ def plan_private_sums(access: Access, alpha: Int64 | None = None, mean: bool = F
         gems_private_sums_kernel,
         math.prod(tile.grid),
         max_offset=maximum(access.max_offset, tile.along.size + tile.copies + 2 * DEPTH * tile.threads),
-        num_warps=tile.threads // 32,
+        launch_pdl=True,
         extra_smem=smem_bytes,
         table=access.table.pointer,
         values=access.values,
-        index=index.pointer,
         alpha=alpha,
         grid=radices(tile.grid),
         tile=radices((tile.strip, tile.lanes, tile.lines)),
-        outer=_side(tile.outer),
-        inner=_side(tile.inner),
+        outer=Side.of(tile.outer),
+        inner=Side.of(tile.inner),
         along=(tile.along.size, ceil_div(tile.along.size, tile.copies), tile.along.values, *tile.along.indices),
-        lookup=index.lookup(),
+        lookup=index,
         smem_bytes=smem_bytes,
         headroom=(tile.along.size + 1).bit_length() if is_exact(access, mean) else None,
         MEAN=mean,
@@ -194,27 +193,13 @@ def plan_private_sums(access: Access, alpha: Int64 | None = None, mean: bool = F
         WRAP=access.wraps,
         THREADS=tile.threads,
         DEPTH=DEPTH,
-        **chained(access.table.device),
     )
-
-
-class _Side(NamedTuple):
-    """The digits of a line's or a column's number."""
-
-    radices: Radices
-    strides: Strides
-
-
-def _side(axes: list[Axis]) -> _Side:
-    axes = axes or [Axis(1, 0, 0, (0,))]
-    return _Side(radices([axis.size for axis in axes]), strides_of(axes))
 
 
 @triton.jit
 def gems_private_sums_kernel(
     table: tl.tensor,
     values: tl.tensor,
-    index: tl.tensor,
     alpha: tl.tensor,
     grid: tl.tuple,
     tile: tl.tuple,
@@ -243,7 +228,7 @@ def gems_private_sums_kernel(
     SLOT: tl.constexpr = SUM if headroom is None else tl.float64
     COUNTS: tl.constexpr = MEAN or OLD == "dropped"
     count, share, values_step, index_step = along
-    bound, table_step = lookup.bound, lookup.step
+    index, bound, table_step = lookup.pointer, lookup.bound, lookup.step
     strip, lanes, lines = tile.leading[0].size, tile.leading[1].size, tile.last
     # A thread keeps one line and one column, so that it finds their offsets once.
     item = tl.arange(0, THREADS * DEPTH)
@@ -300,8 +285,7 @@ def gems_private_sums_kernel(
         places, own = table + (first + lane) * table_step, tl.where(wanted, first_slot + (first + lane) * strip, 0)
         total = smem.load_sum(shared, own, SLOT).to(SUM)
         terms = smem.load_sum(shared, first_count + own, tl.int32) if COUNTS else (total != 0).to(tl.int32)
-        if alpha is not None:
-            total *= from_bits(alpha, SUM)
+        total = scaled(total, alpha)
         if OLD != "absent":
             wanted &= terms > 0
         if OLD == "kept" and not MEAN and table.dtype.element_ty == SUM:

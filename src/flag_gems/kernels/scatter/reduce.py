@@ -7,11 +7,11 @@ import triton
 import triton.language as tl
 
 from ...runtime.plan import Int64
-from ...runtime.tracing import INT32_LIMIT, forced_choice, launch, note_choice, scalar_bits
-from ..common.access import Access, Axis, Index, offset_of, vectors
-from ..common.pdl import chained, follow_primary
+from ...runtime.tracing import INT32_LIMIT, forced_choice, note_choice, scalar_bits
+from ..common.access import Access, Axis, Index, offset_of
+from ..common.pdl import follow_primary
 from ..common.reductions import divide, starting_value
-from ..common.tiling import tile, tile_position
+from ..common.tiling import launch_tiled, tile, tile_position, vectors_at
 from ..sort.rows import Rows
 from .accumulator import zeroed_accumulator
 from .private_sums import is_exact, plan_private_sums, private_sums_pay
@@ -23,19 +23,19 @@ from .write import plan_write
 
 
 class Reduction(NamedTuple):
-    reduce: str  # as in reductions.py
-    mean: bool
-    include_self: bool
+    reduce: str | None  # as in reductions.py; None overwrites
+    mean: bool = False
+    include_self: bool = True
 
     @property
     def old(self) -> str:
         return "kept" if self.include_self else "dropped"
 
 
-def plan_reduce(reduction: Reduction, access: Access, deterministic: bool) -> None:
+def plan_reduce(reduction: Reduction, access: Access, deterministic: bool, alpha: Int64 | None = None) -> None:
     (reduce, mean, include_self), dtype = reduction, access.table.dtype
-    if include_self and not mean:
-        return plan_update(access, reduce, deterministic)
+    if reduce is None or (include_self and not mean):
+        return plan_update(access, reduce, deterministic, alpha)
     # A 16-bit sum can stall or overflow where its mean would not, so it stays wide until it is divided.
     exact = is_exact(access, mean)
     sorts = choose_strategy(access, reduce, deterministic or exact) == "sorted"
@@ -65,40 +65,18 @@ def _plan_average(access: Access, include_self: bool) -> None:
     # The counts are read as an index is: one for each row.
     counts, columns = counting.table, [axis for axis in access.axes if axis.is_column]
     space = [Axis(a.size, a.table, 0, (a.values,)) for a in pairs] + [axis._replace(values=0) for axis in columns]
-    tiling = tile(Access(table, None, tuple(space), (Index(counts.pointer, bound=1, step=0),)))
-    launch(
-        gems_divide_by_count_kernel,
-        tiling.programs,
-        max_offset=access.max_offset,
-        table=table.pointer,
-        counts=counts.pointer,
-        table_strides=tiling.strides.in_table,
-        count_strides=tiling.strides.in_indices[0],
-        OWN_TERMS=int(include_self),
-        **tiling.arguments,
-        **chained(table.device),
-    )
+    tiles = tile(Access(table, None, tuple(space), (Index(counts.pointer, bound=1, step=0),)))
+    launch_tiled(gems_divide_by_count_kernel, tiles, access, launch_pdl=True, table=table, OWN_TERMS=int(include_self))
 
 
 @triton.jit
 def gems_divide_by_count_kernel(
-    table: tl.tensor,
-    counts: tl.tensor,
-    tiles: tl.tuple,
-    table_strides: tl.tuple,
-    count_strides: tl.tuple,
-    OWN_TERMS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    THREADS: tl.constexpr,
-    VECTOR: tl.constexpr,
-    USE_PDL: tl.constexpr,
+    table: tl.tensor, tiles: tl.tuple, OWN_TERMS: tl.constexpr, USE_PDL: tl.constexpr
 ) -> None:
-    """table[key, c] /= counts[key] + OWN_TERMS, where counts[key] > 0.
-
-    counts: [keys]. The iteration space is [keys, columns], and tiling.py describes `tiles`.
-    """
-    position, live = tile_position(tiles, BLOCK, THREADS)
+    """table[key, c] /= counts[key] + OWN_TERMS, where counts[key] > 0. The counts are the access's index."""
+    position, live = tile_position(tiles)
     follow_primary(USE_PDL)
-    count = tl.load(counts + offset_of(position, count_strides), mask=live, other=0)[:, None]
-    places, changes = vectors(table + offset_of(position, table_strides), VECTOR), (count > 0) & (count + OWN_TERMS > 1)
+    counts = tiles.indices[0].pointer + offset_of(position, tiles.strides.in_indices[0])
+    count = tl.load(counts, mask=live, other=0)[:, None]
+    places, changes = vectors_at(table, position, tiles.strides.in_table, tiles), (count > 0) & (count + OWN_TERMS > 1)
     tl.store(places, divide(tl.load(places, mask=changes), tl.maximum(count + OWN_TERMS, 1)), mask=changes)

@@ -12,17 +12,16 @@ import torch
 import triton
 import triton.language as tl
 
-from ...runtime.device import hardware
-from ...runtime.operand import Operand, Pointer
+from ...runtime.operand import Pointer
 from ...runtime.sizes import ceil_div
-from ...runtime.tracing import INT32_LIMIT, launch, workspace
+from ...runtime.tracing import INT32_LIMIT, workspace
 from ..common.access import Access, offset_of, vectors
 from ..common.atomics import swap_if
-from ..common.clear import plan_clear
+from ..common.clear import zeroed_workspace
 from ..common.dtypes import MOST_ROUNDINGS
 from ..common.duplicates import scramble
-from ..common.pdl import chained, follow_primary
-from .late_sums import THREADS, LateSums, plan_late_sums, programs_for
+from ..common.pdl import follow_primary
+from .late_sums import THREADS, LateSums, launch_on_list, plan_late_sums
 
 # In roundings of the term itself. The partial sums of plain adds are half of their total on average.
 TOLERATED = tl.constexpr(MOST_ROUNDINGS // 2)
@@ -48,8 +47,7 @@ def plan_empty_residues(access: Access, bound: int = 0) -> Residues:
     """With a `bound`, there are that many counts of zero. The rest is touched only as far as the list grows."""
     terms, where = access.positions, access.table.device
     words = bound or ceil_div(FIELDS_A_TERM * terms + 1, 8)
-    zeros = Operand((1 + words,), (1,), workspace(1 + words, torch.int32, where))
-    plan_clear(zeros)
+    zeros = zeroed_workspace(1 + words, torch.int32, where)
     offsets = workspace(terms, torch.int32 if access.table.span < INT32_LIMIT else torch.int64, where)
     sums, slots = workspace(terms, torch.float32, where), workspace(SLOTS.value * terms, torch.int32, where)
     if bound:
@@ -60,27 +58,16 @@ def plan_empty_residues(access: Access, bound: int = 0) -> Residues:
 
 def plan_adding_residues(access: Access, residues: Residues) -> None:
     late = LateSums(*residues[:3])
-    launch(
-        gems_join_residues_kernel,
-        programs_for(access.positions, access.table),
-        max_offset=0,
-        num_warps=THREADS // hardware(access.table.device).warp_size,
-        late=late,
-        slots=residues.slots,
-        PTX=hardware(access.table.device).has_ptx,
-        THREADS=THREADS,
-        **chained(access.table.device),
-    )
+    launch_on_list(gems_join_residues_kernel, late, access.positions, max_offset=0, slots=residues.slots)
     plan_late_sums(access.table, late, access.positions)
 
 
 @triton.jit
-def is_frequent(
-    counts: tl.tensor, index: tl.tensor, position: tl.tuple, strides: tl.tuple, bound: tl.tensor, mask: tl.tensor
-) -> tl.tensor:
+def is_frequent(counts: tl.tensor, tiles: tl.tuple, position: tl.tuple, mask: tl.tensor) -> tl.tensor:
     """Which of these positions have an index that occurs too often for plain adds."""
-    number = tl.load(index + offset_of(position, strides), mask=mask, other=0)
-    return tl.load(counts + tl.where(number < 0, number + bound, number), mask=mask, other=0) > QUIET
+    index = tiles.indices[0]
+    number = tl.load(index.pointer + offset_of(position, tiles.strides.in_indices[0]), mask=mask, other=0)
+    return tl.load(counts + tl.where(number < 0, number + index.bound, number), mask=mask, other=0) > QUIET
 
 
 @triton.jit
@@ -118,9 +105,7 @@ def list_residues(
 
 
 @triton.jit
-def gems_join_residues_kernel(
-    late: tl.tuple, slots: tl.tensor, PTX: tl.constexpr, THREADS: tl.constexpr, USE_PDL: tl.constexpr
-) -> None:
+def gems_join_residues_kernel(late: tl.tuple, slots: tl.tensor, PTX: tl.constexpr, USE_PDL: tl.constexpr) -> None:
     """Of the `LateSums` with one offset, one takes in the others, whose offsets become -1.
 
     slots: [SLOTS * length], all 0. A slot that is taken holds 1 more than its owner's place.

@@ -39,31 +39,29 @@ class RowGather(NamedTuple):
 @triton.jit
 def gather_rows(
     values: tl.tensor,
-    rows: tl.tensor,
-    row_stride: tl.tensor,
+    source: tl.tuple,
     gather: tl.tuple,
     place: tl.tuple,
     spread: tl.tuple,
     mask: tl.tensor,
-    VECTOR: tl.constexpr,
-    PARTS: tl.constexpr,
+    SPLIT: tl.tuple,
 ) -> tl.tensor:
-    """Terms, as from `load_columns`. `values` points at a matrix with that many `rows`.
+    """Terms, as from `load_columns`. `values` points at a matrix, whose rows and their stride are in `source`.
 
     `place` has the rows' numbers, their keys, the table's width and the columns in vectors.
     """
     via, divisors, weights, heads, ties = gather
-    row, key, width, column = place
+    (rows, row_stride), (row, key, width, column) = source, place
     number = tl.load(via + row, mask=mask, other=0).to(row.dtype)
     mask &= (number >= 0) & (number < rows)
     weight = row if heads is None else row * heads[0] + column // heads[1]
-    starts = number * width + column * VECTOR, key * width + column * VECTOR
+    starts = number * width + column * SPLIT.vector, key * width + column * SPLIT.vector
     if values.dtype.element_ty.is_int():
-        item = tl.where(are_tied(ties, starts, weight, mask, VECTOR, True), row.to(tl.int32)[:, None], 2**31 - 1)
+        item = tl.where(are_tied(ties, starts, weight, mask, SPLIT.vector, True), row.to(tl.int32)[:, None], 2**31 - 1)
     else:
-        item = widen(load_columns(values + number * row_stride, spread, mask, VECTOR, PARTS))
+        item = widen(load_columns(values + number * row_stride, spread, mask, SPLIT))
         if ties[0] is not None:  # a product, so that an infinite gradient gives NaN as in PyTorch
-            item *= are_tied(ties, starts, weight, mask, VECTOR, False).to(item.dtype)
+            item *= are_tied(ties, starts, weight, mask, SPLIT.vector, False).to(item.dtype)
     if divisors is not None:
         item = divide(item, tl.load(divisors + number, mask=mask, other=1)[:, None])
     if weights is not None:

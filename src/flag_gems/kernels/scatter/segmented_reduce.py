@@ -17,9 +17,9 @@ from ...runtime.scalars import BITS
 from ...runtime.sizes import ceil_div, ceil_pow2, maximum, minimum
 from ...runtime.tracing import launch, workspace
 from ..common.access import offset_of, strides_of, unravel
-from ..common.columns import load_columns, parts_for, store_columns
-from ..common.dtypes import Bias, computed_in, from_bits, widen
-from ..common.pdl import chained, follow_primary
+from ..common.columns import Columns, load_columns, parts_for, store_columns
+from ..common.dtypes import Bias, computed_in, scaled, widen
+from ..common.pdl import follow_primary
 from ..common.reductions import combine, divide, identity
 from ..common.tiling import SECTOR_BYTES
 from ..sort.choice import plan_sort
@@ -46,6 +46,12 @@ class Split(NamedTuple):
     steps: int  # rows of a thread group
     chunks: int
     strips: int
+
+
+class _Rule(NamedTuple):
+    reduce: str  # as in reductions.py
+    mean: bool  # whether a sum is divided by its terms
+    fresh: bool  # whether the old value is no term
 
 
 def has_ragged_rows(rows: Rows) -> bool:
@@ -127,31 +133,24 @@ def plan_segmented_reduce(
             gems_segmented_reduce_kernel,
             split.chunks * split.strips,
             max_offset=maximum(max_offset, length + THREADS * split.steps),
-            num_warps=THREADS // 32,
+            launch_pdl=True,
             table=table,
             values=values,
-            keys=keys,
+            sorted_keys=(keys, length, rows.no_key),
             order=order,
             gather=gather.arguments(vectors_a_row) if gather else (None,),
             partials=partials,
             partial_keys=partial_keys,
             alpha=alpha,
             bias=bias,
-            length=length,
             steps=split.steps,
-            no_key=rows.no_key,
             unit=rows.unit,
             columns=(vectors_a_row, split.lanes, sizes, in_table),
             sources=sources,
-            REDUCE=reduce or "last",
-            MEAN=mean,
-            FRESH=rows.fresh or not include_self,
+            RULE=_Rule(reduce or "last", mean, rows.fresh or not include_self),
             THREADS=THREADS,
             UNROLL=unroll,
-            VECTOR=rows.vector,
-            PARTS=parts,
-            EVICTION="" if shares_sectors or parts > 1 else "evict_first",
-            **chained(where),
+            SPLIT=Columns(rows.vector, parts, "" if shares_sectors or parts > 1 else "evict_first"),
         )
         values, keys, order, gather, length, first = partials, partial_keys, None, None, left, False
         sources = ((length,), (width,), contiguous_strides((*reversed(sizes), rows.vector))[-2::-1])
@@ -161,58 +160,55 @@ def plan_segmented_reduce(
 def gems_segmented_reduce_kernel(
     table: tl.tensor,
     values: tl.tensor,
-    keys: tl.tensor,
+    sorted_keys: tl.tuple,
     order: tl.tensor,
     gather: tl.tuple,
     partials: tl.tensor,
     partial_keys: tl.tensor,
     alpha: tl.tensor,
     bias: tl.tuple,
-    length: tl.tensor,
     steps: tl.tensor,
-    no_key: tl.tensor,
     unit: tl.tensor,
     columns: tl.tuple,
     sources: tl.tuple,
-    REDUCE: tl.constexpr,
-    MEAN: tl.constexpr,
-    FRESH: tl.constexpr,
+    RULE: tl.tuple,
     THREADS: tl.constexpr,
     UNROLL: tl.constexpr,
-    VECTOR: tl.constexpr,
-    PARTS: tl.constexpr,
-    EVICTION: tl.constexpr,
+    SPLIT: tl.tuple,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """table[key, :] = REDUCE(itself, alpha * the REDUCE of values[order[i], :] over the i with keys[i] == key).
+    """table[key, :] = reduce(itself, alpha * the reduction of values[order[i], :] over the i with keys[i] == key).
 
     keys, order: [length], sorted by key; without `order`, the rows are in order. A key's row starts at key * unit.
-    gather: see `RowGather`. With FRESH the old value is no term, and MEAN divides by the terms.
+    gather: see `RowGather`.
     partials: [2 * chunks, width], and partial_keys: [2 * chunks], followed for a mean by as many counts of terms.
-    A group of `lanes` threads takes `steps` rows, and each thread PARTS vectors, as columns.py describes.
+    A group of `lanes` threads takes `steps` rows.
     """
-    HAS_COUNTS: tl.constexpr = MEAN and order is None and gather[0] is None
+    HAS_COUNTS: tl.constexpr = RULE.mean and order is None and gather[0] is None
+    keys, length, no_key = sorted_keys
     vectors_a_row, lanes, column_sizes, columns_in_table = columns
     row_sizes, rows_in_values, columns_in_values = sources
-    strips, groups = tl.cdiv(vectors_a_row, lanes * PARTS), THREADS // lanes
+    strips, groups = tl.cdiv(vectors_a_row, lanes * SPLIT.parts), THREADS // lanes
     thread = tl.arange(0, THREADS)
     chunk, strip, group = tl.program_id(0) // strips, tl.program_id(0) % strips, thread // lanes
     if order is None and gather[0] is not None:  # one strip of the values at a time, so that more of it stays cached
         chunks = tl.cdiv(length, groups * steps)
         chunk, strip = tl.program_id(0) % chunks, tl.program_id(0) // chunks
-    column = strip * lanes * PARTS + thread - group * lanes
-    in_row, spread = (column < vectors_a_row) & (group < groups), ((vectors_a_row - column) * VECTOR, lanes * VECTOR, 1)
+    column = strip * lanes * SPLIT.parts + thread - group * lanes
+    in_row, spread = (
+        (column < vectors_a_row) & (group < groups),
+        ((vectors_a_row - column) * SPLIT.vector, lanes * SPLIT.vector, 1),
+    )
     in_table = offset_of(unravel(column, column_sizes), columns_in_table)
     table += in_table
     olds = table if bias is None else bias.matrix + in_table
     values += offset_of(unravel(column, column_sizes), columns_in_values)
     chunk_start = chunk * groups * steps
     start = chunk_start + group * steps
-    sorted_keys = (keys, length, no_key)
     follow_primary(USE_PDL)
     first_key, last_key = _key_at(sorted_keys, start), _key_at(sorted_keys, start + steps - 1)
 
-    nothing = identity([THREADS, PARTS * VECTOR], partials.dtype.element_ty, REDUCE)
+    nothing = identity([THREADS, SPLIT.parts * SPLIT.vector], partials.dtype.element_ty, RULE.reduce)
     head, total, key = nothing, nothing, first_key
     # How many terms those two hold. The compiler drops the counting unless a mean needs it.
     head_terms, terms = tl.zeros([THREADS], length.dtype), tl.zeros([THREADS], length.dtype)
@@ -226,26 +222,24 @@ def gems_segmented_reduce_kernel(
             wanted = in_row & (key != no_key)
             if gather[0] is None:
                 source = values + offset_of(unravel(row, row_sizes), rows_in_values)
-                item = load_columns(source, spread, wanted, VECTOR, PARTS, EVICTION)
+                item = load_columns(source, spread, wanted, SPLIT, SPLIT.eviction)
             else:
-                gathered = row, key, unit, column
-                item = gather_rows(
-                    values, row_sizes[0], rows_in_values[0], gather, gathered, spread, wanted, VECTOR, PARTS
-                )
+                matrix = row_sizes[0], rows_in_values[0]
+                item = gather_rows(values, matrix, gather, (row, key, unit, column), spread, wanted, SPLIT)
             held = tl.load(keys + length + place, mask=wanted).to(length.dtype) if HAS_COUNTS else 1
             finishes = wanted & (key != next_key) & (key != first_key)
-            old = _load_old(olds + key * unit, spread, bias, finishes, REDUCE, FRESH, VECTOR, PARTS)
+            old = _load_old(olds + key * unit, spread, bias, finishes, RULE, SPLIT)
             loaded += ((item, terms * 0 + held, old, key, key != next_key, finishes),)
             key = next_key
         for ahead in tl.static_range(UNROLL):
             item, item_terms, old, item_key, ends, finishes = loaded[ahead]
-            total, terms = combine(total, widen(item), REDUCE), terms + item_terms
-            if MEAN and FRESH and gather[0] is not None:  # a division for each column took half as long again
+            total, terms = combine(total, widen(item), RULE.reduce), terms + item_terms
+            if RULE.mean and RULE.fresh and gather[0] is not None:  # a division for each column took half as long again
                 average = total * divide(tl.full([THREADS], 1, total.dtype), terms)[:, None]
-                result = _new_value(old, average, terms, finishes, alpha, REDUCE, False, FRESH)
+                result = _new_value(old, average, terms, finishes, alpha, RULE, False)
             else:
-                result = _new_value(old, total, terms, finishes, alpha, REDUCE, MEAN, FRESH)
-            store_columns(table + item_key * unit, result, spread, finishes, VECTOR)
+                result = _new_value(old, total, terms, finishes, alpha, RULE, RULE.mean)
+            store_columns(table + item_key * unit, result, spread, finishes, SPLIT)
             ends_head = ends & (item_key == first_key)
             head, head_terms = tl.where(ends_head[:, None], total, head), tl.where(ends_head, terms, head_terms)
             total, terms = tl.where(ends[:, None], nothing, total), tl.where(ends, 0, terms)
@@ -254,42 +248,40 @@ def gems_segmented_reduce_kernel(
     distance = tl.cast(1, lanes.dtype)
     while distance < groups:
         joins = (group >= distance) & (_key_at(sorted_keys, start + steps - 1 - distance * steps) == last_key)
-        total = tl.where(joins[:, None], combine(_from_earlier(total, distance * lanes), total, REDUCE), total)
-        if MEAN:
+        total = tl.where(joins[:, None], combine(_from_earlier(total, distance * lanes), total, RULE.reduce), total)
+        if RULE.mean:
             terms += tl.where(joins, _from_earlier(terms, distance * lanes), 0)
         distance *= 2
     joins = (group > 0) & (_key_at(sorted_keys, start - 1) == first_key)
-    head = tl.where(joins[:, None], combine(_from_earlier(total, lanes), head, REDUCE), head)
-    if MEAN:
+    head = tl.where(joins[:, None], combine(_from_earlier(total, lanes), head, RULE.reduce), head)
+    if RULE.mean:
         head_terms += tl.where(joins, _from_earlier(terms, lanes), 0)
 
     has_neighbours = groups * steps < length
     chunk_first = _key_at(sorted_keys, chunk_start)
     chunk_last = _key_at(sorted_keys, chunk_start + groups * steps - 1)
     is_last = group == groups - 1
-    ends_here = (
-        in_row & (first_key != last_key),
-        in_row & (is_last | (_key_at(sorted_keys, start + steps) != last_key)),
-    )
-    partials += (2 * chunk * vectors_a_row + column) * VECTOR
+    last_ends = is_last | (_key_at(sorted_keys, start + steps) != last_key)
+    ends_here = in_row & (first_key != last_key), in_row & last_ends
+    partials += (2 * chunk * vectors_a_row + column) * SPLIT.vector
     partial_terms = partial_keys + 2 * (tl.cdiv(length, groups * steps) + chunk)
     for side in tl.static_range(2):
         run, run_terms, run_key = (head, total)[side], (head_terms, terms)[side], (first_key, last_key)[side]
         is_partial = has_neighbours & ((run_key == chunk_first) | (run_key == chunk_last))
         complete = ends_here[side] & ~is_partial & (run_key != no_key)
-        earlier = _load_old(olds + run_key * unit, spread, bias, complete, REDUCE, FRESH, VECTOR, PARTS)
-        finished = _new_value(earlier, run, run_terms, complete, alpha, REDUCE, MEAN, FRESH)
-        store_columns(table + run_key * unit, finished, spread, complete, VECTOR)
-        slot = partials + tl.where(run_key == chunk_last, vectors_a_row * VECTOR, 0)
-        store_columns(slot, run, spread, ends_here[side] & is_partial, VECTOR)
-        if MEAN:
+        earlier = _load_old(olds + run_key * unit, spread, bias, complete, RULE, SPLIT)
+        finished = _new_value(earlier, run, run_terms, complete, alpha, RULE, RULE.mean)
+        store_columns(table + run_key * unit, finished, spread, complete, SPLIT)
+        slot = partials + tl.where(run_key == chunk_last, vectors_a_row * SPLIT.vector, 0)
+        store_columns(slot, run, spread, ends_here[side] & is_partial, SPLIT)
+        if RULE.mean:
             counts = ends_here[side] & is_partial & (column == 0)
             tl.store(partial_terms + tl.where(run_key == chunk_last, 1, 0), run_terms, mask=counts)
     if has_neighbours:
-        store_columns(partials, nothing, spread, in_row & is_last & (chunk_first == chunk_last), VECTOR)
+        store_columns(partials, nothing, spread, in_row & is_last & (chunk_first == chunk_last), SPLIT)
         tl.store(partial_keys + 2 * chunk, chunk_first)
         tl.store(partial_keys + 2 * chunk + 1, chunk_last)
-        if MEAN:
+        if RULE.mean:
             tl.store(partial_terms, 0, mask=chunk_first == chunk_last)
 
 
@@ -309,21 +301,14 @@ def _from_earlier(totals: tl.tensor, threads: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_old(
-    starts: tl.tensor,
-    spread: tl.tuple,
-    bias: tl.tuple,
-    mask: tl.tensor,
-    REDUCE: tl.constexpr,
-    FRESH: tl.constexpr,
-    VECTOR: tl.constexpr,
-    PARTS: tl.constexpr,
+    starts: tl.tensor, spread: tl.tuple, bias: tl.tuple, mask: tl.tensor, RULE: tl.tuple, SPLIT: tl.tuple
 ) -> tl.tensor:
-    if FRESH or REDUCE == "last":
-        old = tl.zeros([starts.shape[0], PARTS * VECTOR], starts.dtype.element_ty)
+    if RULE.fresh or RULE.reduce == "last":
+        old = tl.zeros([starts.shape[0], SPLIT.parts * SPLIT.vector], starts.dtype.element_ty)
     else:
-        old = load_columns(starts, spread, mask, VECTOR, PARTS)
+        old = load_columns(starts, spread, mask, SPLIT)
     if bias is not None:
-        old = widen(old) * from_bits(bias.factor, widen(old).dtype)
+        old = scaled(widen(old), bias.factor)
     return old
 
 
@@ -334,14 +319,12 @@ def _new_value(
     terms: tl.tensor,
     mask: tl.tensor,
     alpha: tl.tensor,
-    REDUCE: tl.constexpr,
+    RULE: tl.tuple,
     MEAN: tl.constexpr,
-    FRESH: tl.constexpr,
 ) -> tl.tensor:
-    if alpha is not None:
-        total *= from_bits(alpha, total.dtype)
-    if not FRESH or REDUCE == "add":  # a sum starts at 0.0, as in PyTorch
-        total = combine(widen(old), total, REDUCE)
+    total = scaled(total, alpha)
+    if not RULE.fresh or RULE.reduce == "add":  # a sum starts at 0.0, as in PyTorch
+        total = combine(widen(old), total, RULE.reduce)
     if MEAN:  # dividing 0 takes a slow path, which unfinished sums are spared
-        total = divide(tl.where(mask[:, None], total, 1), (terms if FRESH else terms + 1)[:, None])
+        total = divide(tl.where(mask[:, None], total, 1), (terms if RULE.fresh else terms + 1)[:, None])
     return total

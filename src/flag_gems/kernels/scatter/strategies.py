@@ -87,7 +87,7 @@ def check_possible(strategy: str, access: Access, reduce: str | None) -> str:
     }
     if not possible.get(strategy):
         others = ", ".join(filter(possible.get, possible))
-        raise final(ValueError(f"The strategy {strategy!r} cannot run this call on this device. These can: {others}"))
+        raise final(f"The strategy {strategy!r} cannot run this call on this device. These can: {others}", ValueError)
     return strategy
 
 
@@ -105,7 +105,7 @@ def _choose_without_stalls(access: Access) -> str:
         return "widened"
     if _can_group(access):
         return "grouped"
-    if merged and merged.threads == THREADS:
+    if merged and merged.THREADS == THREADS:
         return "merged"
     can_list = _can_list(access) and not _has_rows(access)
     if can_list and shares_one_index(access) and access.positions >= MANY_TERMS:

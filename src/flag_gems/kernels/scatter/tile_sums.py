@@ -153,7 +153,6 @@ def plan_tile_sums(sums: Sums, tile: Tile, out: Pointer) -> None:
         gems_scatter_add_tiles_kernel,
         tile.programs(sums),
         max_offset=maximum(access.max_offset, sums.numel),
-        num_warps=tile.threads // 32,
         extra_smem=smem_bytes,
         out=out,
         values=access.values,

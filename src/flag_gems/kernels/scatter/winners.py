@@ -3,19 +3,17 @@
 import triton
 import triton.language as tl
 
-from ...runtime.operand import Operand
 from ...runtime.scalars import BITS
 from ...runtime.sizes import ceil_div, maximum, minimum
-from ...runtime.tracing import launch, workspace
-from ..common.access import Access, Axis, Index, assert_in_bounds, offset_of, strides_of, vectors
-from ..common.clear import plan_clear
+from ..common.access import Access, Axis, Index, assert_in_bounds, offset_of
+from ..common.clear import zeroed_workspace
 from ..common.dtypes import from_bits
-from ..common.pdl import chained, follow_primary
-from ..common.tiling import SECTOR_BYTES, digits_of, radices, tile, tile_position
-from ..sort.rows import Rows, keys_of
+from ..common.pdl import follow_primary
+from ..common.tiling import SECTOR_BYTES, Side, digits_of, launch_tiled, tile, tile_position, vectors_at
+from ..sort.rows import Rows, keys_of, launch_on_keys
 from .write import plan_write
 
-BLOCK = 256
+BLOCK = tl.constexpr(256)
 LEAST_POSITIONS = 1 << 20  # below, two more launches cost more than they save
 LEAST_WIDTH = 4
 LEAST_REPEATS = 4
@@ -42,61 +40,31 @@ def plan_fill_by_index(access: Access) -> None:
 
 def plan_winners(rows: Rows) -> None:
     access, where = rows.access, rows.access.table.device
-    winners = workspace(rows.no_key, rows.key_dtype, where)
-    plan_clear(Operand((rows.no_key,), (1,), winners))
-    launch(
-        gems_find_winners_kernel,
-        ceil_div(rows.length, BLOCK),
-        max_offset=access.max_offset,
-        num_warps=BLOCK // 32,
-        winners=winners,
-        indices=access.index_pointers,
-        keying=rows.keying,
-        length=rows.length,
-        WRAP=access.wraps,
-        BLOCK=BLOCK,
-        **chained(where),
-    )
+    winners = zeroed_workspace(rows.no_key, rows.key_dtype, where).pointer
+    programs, options = ceil_div(rows.length, BLOCK.value), {"num_warps": BLOCK.value // 32, "launch_pdl": True}
+    launch_on_keys(gems_find_winners_kernel, programs, rows, winners=winners, **options)
 
     # The winners are read as an index is. Its step keeps vectors no wider than the rows' offsets allow.
-    in_rows = strides_of(rows.axes).in_values
     columns = [axis._replace(indices=(0,)) for axis in access.axes if axis.is_column]
     space = (Axis(rows.no_key, rows.unit, 0, (1,)), *columns)
-    tiling = tile(Access(access.table, access.values, space, (Index(winners, 1, step=rows.vector),)))
+    tiles = tile(Access(access.table, access.values, space, (Index(winners, 1, step=rows.vector),)))
     table, values = access.cast(BITS[access.table.dtype.itemsize])
-    launch(
-        gems_write_winners_kernel,
-        tiling.programs,
-        max_offset=access.max_offset,
-        table=table,
-        values=values,
-        winners=winners,
-        strides=tiling.strides,
-        row_radices=radices([axis.size for axis in rows.axes]),
-        row_strides=in_rows,
-        **tiling.arguments,
-        **chained(where),
+    launch_tiled(
+        gems_write_winners_kernel, tiles, access, launch_pdl=True, table=table, values=values, rows=Side.of(rows.axes)
     )
 
 
 @triton.jit
 def gems_find_winners_kernel(
-    winners: tl.tensor,
-    indices: tl.tuple,
-    keying: tl.tuple,
-    length: tl.tensor,
-    WRAP: tl.constexpr,
-    BLOCK: tl.constexpr,
-    USE_PDL: tl.constexpr,
-    OPERATOR: tl.constexpr,
+    winners: tl.tensor, keying: tl.tuple, USE_PDL: tl.constexpr, OPERATOR: tl.constexpr
 ) -> None:
-    """winners[key] = 1 + the last of `length` rows that has the key. It starts at 0.
+    """winners[key] = 1 + the last row that has the key. It starts at 0.
 
     The last rows go first, so that most of the others find a later one there and need no atomic.
     """
     lane = tl.arange(0, BLOCK)
-    row = length - 1 - (tl.program_id(0).to(length.dtype) * BLOCK + lane)
-    key, valid = keys_of(row, row >= 0, indices, keying, WRAP)
+    row = keying.length - 1 - (tl.program_id(0).to(keying.length.dtype) * BLOCK + lane)
+    key, valid = keys_of(row, row >= 0, keying)
     beats = valid & ((lane == 0) | (tl.gather(key, tl.maximum(lane - 1, 0), axis=0) != key))  # the last of its run
     follow_primary(USE_PDL)
     beats &= tl.load(winners + key, mask=beats, cache_modifier=".cg") <= row
@@ -106,31 +74,20 @@ def gems_find_winners_kernel(
 
 @triton.jit
 def gems_write_winners_kernel(
-    table: tl.tensor,
-    values: tl.tensor,
-    winners: tl.tensor,
-    tiles: tl.tuple,
-    strides: tl.tuple,
-    row_radices: tl.tuple,
-    row_strides: tl.tuple,
-    BLOCK: tl.constexpr,
-    THREADS: tl.constexpr,
-    VECTOR: tl.constexpr,
-    USE_PDL: tl.constexpr,
+    table: tl.tensor, values: tl.tensor, tiles: tl.tuple, rows: tl.tuple, USE_PDL: tl.constexpr
 ) -> None:
     """table[key, c] = values[winners[key] - 1, c], where winners[key] > 0. `values` may be a scalar's bits.
 
-    The iteration space is [keys, columns]; see tiling.py.
+    The iteration space is [keys, columns], and the winners are its index. `rows` is the `Side` that numbers the values.
     """
-    position, live = tile_position(tiles, BLOCK, THREADS)
+    position, live = tile_position(tiles)
     follow_primary(USE_PDL)
-    winner = tl.load(winners + offset_of(position, strides.in_indices[0]), mask=live, other=0).to(
-        strides.in_table[0].dtype
-    )
+    winners = tiles.indices[0].pointer + offset_of(position, tiles.strides.in_indices[0])
+    winner = tl.load(winners, mask=live, other=0).to(tiles.radices.last.dtype)
     if values.dtype.is_ptr():
-        row, _inside = digits_of(winner - 1, row_radices)
-        source = vectors(values + offset_of(row, row_strides) + offset_of(position, strides.in_values), VECTOR)
+        row, _inside = digits_of(winner - 1, rows.radices)
+        source = vectors_at(values + offset_of(row, rows.strides.in_values), position, tiles.strides.in_values, tiles)
         found = tl.load(source, mask=(winner > 0)[:, None])
     else:
         found = from_bits(values, table.dtype.element_ty)
-    tl.store(vectors(table + offset_of(position, strides.in_table), VECTOR), found, mask=(winner > 0)[:, None])
+    tl.store(vectors_at(table, position, tiles.strides.in_table, tiles), found, mask=(winner > 0)[:, None])

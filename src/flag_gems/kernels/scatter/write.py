@@ -11,14 +11,24 @@ from ...runtime.device import hardware
 from ...runtime.plan import Int64
 from ...runtime.scalars import BITS
 from ...runtime.sizes import all_of, floor_pow2, less, maximum, minimum, where
-from ...runtime.tracing import launch
-from ..common.access import Access, assert_in_bounds, look_up, offset_of, vectors, walking_order
+from ..common.access import Access, assert_in_bounds, look_up, vectors, walking_order
 from ..common.atomics import add_atomically, update_by_swapping, update_extreme
-from ..common.dtypes import MOST_ROUNDINGS, from_bits, rounds, widen
+from ..common.dtypes import MOST_ROUNDINGS, from_bits, rounds, scaled, widen
 from ..common.duplicates import SLOTS_A_LANE, Merging, merge_duplicates, sum_duplicates
 from ..common.pdl import launch_dependents, wait_for_primary
 from ..common.reductions import combine
-from ..common.tiling import CACHE_SHARE, MOST_LINES, SMALL, STEPS, THREADS, Tiling, tile, tile_position
+from ..common.tiling import (
+    CACHE_SHARE,
+    MOST_LINES,
+    SMALL,
+    STEPS,
+    THREADS,
+    Tiles,
+    launch_tiled,
+    tile,
+    tile_position,
+    vectors_at,
+)
 from .residues import Residues, is_frequent, list_residues
 
 STRIP_BYTES = 2048  # at least, or else the atomics of a hot row would queue at too few cache lines
@@ -35,7 +45,7 @@ def plan_write(
     alpha: Int64 | None = None,
     pdl_dependent: bool = False,
     unique: bool = False,
-    merged: Tiling | None = None,
+    merged: Tiles | None = None,
     residues: Residues | None = None,
 ) -> None:
     """`reduce` is None or one of reductions.py. Updates of one element happen in no fixed order.
@@ -57,36 +67,28 @@ def plan_write(
     is_lone = method == "swap" and not card.has_ptx
     retries = method == "swap" and reduce in ("add", "multiply")  # the more terms in flight, the more often
     is_one_wave = method == "add" and access.positions <= 2 * SMALL * card.sms  # where steps would only delay merging
-    tiling = merged or tile(access, 1 if is_lone or retries or is_one_wave else STEPS, strip=strip, lines=lines)
+    tiles = merged or tile(access, 1 if is_lone or retries or is_one_wave else STEPS, strip=strip, lines=lines)
     moves_bits = reduce is None or dtype == torch.bool
     table, values = access.cast(BITS[dtype.itemsize]) if moves_bits else (access.table.pointer, access.values)
-    merges = bool(card.smem_bytes) and not unique and not merged and merging_pays(access, reduce, tiling)
-    launch(
+    merges = bool(card.smem_bytes) and not unique and not merged and merging_pays(access, reduce, tiles)
+    merging = Merging(merge_distance(access, method, tiles), few_duplicates(access, method, tiles)) if merges else None
+    launch_tiled(
         gems_write_by_index_kernel,
-        tiling.programs,
-        max_offset=access.max_offset,
-        extra_smem=4 * tiling.block * (SLOTS_A_LANE.value if merged else merges),
-        launch_pdl=pdl_dependent and card.has_pdl,
+        tiles,
+        access,
+        extra_smem=4 * tiles.BLOCK * (SLOTS_A_LANE.value if merged else merges),
+        launch_pdl=pdl_dependent,
         table=table,
         values=values,
-        indices=access.index_pointers,
         alpha=alpha,
-        strides=tiling.strides,
-        lookups=tiling.lookups,
         span=access.table.span if method == "add" and dtype.itemsize == 2 else None,
-        merges=Merging(merge_distance(access, method, tiling), few_duplicates(access, method, tiling))
-        if merges
-        else None,
+        merges=merging,
         residues=residues and residues[:-2],
         counts=residues and residues.counts,
         pardons=residues and residues.pardons,
         MERGES_ALL=merged is not None,
         METHOD=method,
         REDUCE="last" if moves_bits else reduce,
-        WRAP=access.wraps,
-        PTX=card.has_ptx,
-        USE_PDL=card.has_pdl,
-        **tiling.arguments,
     )
 
 
@@ -113,21 +115,21 @@ def has_vector_atomics(access: Access) -> bool:
     return dtype.is_floating_point and dtype.itemsize <= 4 and hardware(access.table.device).has_vector_atomics
 
 
-def merging_pays(access: Access, reduce: str | None, tiling: Tiling) -> bool:
+def merging_pays(access: Access, reduce: str | None, tiles: Tiles) -> bool:
     """Whether a program should combine its terms for one destination first."""
     dtype = access.table.dtype
     if reduce in ("max", "min") and dtype != torch.bool:  # an extreme reads its destination, and seldom writes it
         return False
     if isinstance(access.values, Int64) and reduce and dtype.is_floating_point:
         return False  # equal terms give one result in any order, which merging would spoil
-    return _method(access, reduce) == "swap" or _between_picks(access) <= NARROW * tiling.vector
+    return _method(access, reduce) == "swap" or _between_picks(access) <= NARROW * tiles.VECTOR
 
 
 def _between_picks(access: Access) -> int:
     return math.prod([axis.size for axis in takewhile(lambda axis: axis.table, walking_order(access))])
 
 
-def merge_distance(access: Access, method: str, tiling: Tiling) -> int:
+def merge_distance(access: Access, method: str, tiles: Tiles) -> int:
     """As `Merging` has it, or 0 for no merging.
 
     A thread's steps lie far apart, so only a hot index is in two of them. Short runs of a sorted one are left alone.
@@ -135,16 +137,16 @@ def merge_distance(access: Access, method: str, tiling: Tiling) -> int:
     if method == "swap":
         return less(1, access.picks)
     has_short_runs = all_of(
-        tiling.steps > 1,
+        tiles.steps > 1,
         less(access.positions, LONG_RUN * access.destinations),
         less(NARROWEST, minimum(_between_picks(access), access.width)),
     )
     return where(less(FEW_PICKS, access.picks), where(has_short_runs, THREADS, 1), 0)
 
 
-def few_duplicates(access: Access, method: str, tiling: Tiling) -> int:
+def few_duplicates(access: Access, method: str, tiles: Tiles) -> int:
     """How many a program may leave unmerged. Were they all of one index, its queue would still be short."""
-    return 0 if method == "swap" else tiling.block * SHORT_QUEUE // access.picks
+    return 0 if method == "swap" else tiles.BLOCK * SHORT_QUEUE // access.picks
 
 
 def _method(access: Access, reduce: str | None) -> str:
@@ -162,11 +164,8 @@ def _method(access: Access, reduce: str | None) -> str:
 def gems_write_by_index_kernel(
     table: tl.tensor,
     values: tl.tensor,
-    indices: tl.tuple,
     alpha: tl.tensor,
     tiles: tl.tuple,
-    strides: tl.tuple,
-    lookups: tl.tuple,
     span: tl.tensor,
     merges: tl.tuple,
     residues: tl.tuple,
@@ -175,41 +174,36 @@ def gems_write_by_index_kernel(
     MERGES_ALL: tl.constexpr,
     METHOD: tl.constexpr,
     REDUCE: tl.constexpr,
-    WRAP: tl.constexpr,
     PTX: tl.constexpr,
     USE_PDL: tl.constexpr,
-    BLOCK: tl.constexpr,
-    THREADS: tl.constexpr,
-    VECTOR: tl.constexpr,
     OPERATOR: tl.constexpr,
 ) -> None:
     """table[p, indices[p]] = REDUCE(itself, alpha * values[p]), for each position p.
 
-    access.py and tiling.py describe the tuples. `values` may be a scalar's bits, and `alpha` is such bits or None.
-    METHOD is the instruction that updates. `span` counts the table's elements, for 16-bit adds. A program takes BLOCK
-    positions, each of VECTOR neighbours. If it `merges`, it combines those with one destination first,
-    and with MERGES_ALL it misses none. residues.py describes `residues`, `counts` and `pardons`.
+    `values` may be a scalar's bits, and `alpha` is such bits or None. METHOD is the instruction that updates. `span`
+    counts the table's elements, for 16-bit adds. If a program `merges`, it combines its positions with one destination
+    first, and with MERGES_ALL it misses none. residues.py describes `residues`, `counts` and `pardons`.
     """
     DTYPE: tl.constexpr = table.dtype.element_ty
     launch_dependents(USE_PDL)
-    position, live = tile_position(tiles, BLOCK, THREADS)
-    in_table, valid = look_up(indices, position, live, strides, lookups, WRAP, "evict_first")
+    position, live = tile_position(tiles)
+    in_table, valid = look_up(tiles, position, live, "evict_first")
     if not values.dtype.is_ptr():
-        rows = tl.broadcast_to(from_bits(values, DTYPE), [BLOCK, VECTOR])
+        rows = tl.broadcast_to(from_bits(values, DTYPE), [tiles.BLOCK, tiles.VECTOR])
     else:
-        source = vectors(values + offset_of(position, strides.in_values), VECTOR)
+        source = vectors_at(values, position, tiles.strides.in_values, tiles)
         rows = tl.load(source, mask=live[:, None], eviction_policy="evict_first")
     if alpha is not None:
-        rows = widen(rows) * from_bits(alpha, widen(rows).dtype)
+        rows = scaled(widen(rows), alpha)
     wanted = valid
     if METHOD == "or" or METHOD == "and":
-        wanted &= (tl.reshape(rows, [BLOCK]) != 0) == (METHOD == "or")
+        wanted &= (tl.reshape(rows, [tiles.BLOCK]) != 0) == (METHOD == "or")
         rows = (rows != 0).to(DTYPE)
     rows = widen(rows)
     is_busy = True
     if counts is not None:
         wait_for_primary(USE_PDL)
-        frequent = is_frequent(counts, indices[0], position, strides.in_indices[0], lookups[0].bound, wanted)
+        frequent = is_frequent(counts, tiles, position, wanted)
         is_busy = tl.max(frequent.to(tl.int32)) > 0
     if merges is not None:  # noqa: SIM102 (the first condition is the compiler's)
         if (merges.distance > 0) & is_busy:
@@ -217,7 +211,7 @@ def gems_write_by_index_kernel(
     if MERGES_ALL:
         rows, wanted = sum_duplicates(in_table, rows, wanted)
 
-    places = vectors(table + in_table, VECTOR)
+    places = vectors(table + in_table, tiles.VECTOR)
     wait_for_primary(USE_PDL)
     if REDUCE == "last":
         tl.store(places, rows, mask=wanted[:, None])
@@ -225,10 +219,10 @@ def gems_write_by_index_kernel(
         tl.store(places, combine(widen(tl.load(places, mask=wanted[:, None])), rows, REDUCE), mask=wanted[:, None])
     elif METHOD == "extreme":
         update_extreme(places, rows, tl.broadcast_to(wanted[:, None], rows.shape), REDUCE)
-    elif VECTOR > 1:
+    elif tiles.VECTOR > 1:
         tl.atomic_add(places, rows.to(DTYPE), mask=wanted[:, None], sem="relaxed")
     elif METHOD == "add":
-        terms = tl.reshape(rows, [BLOCK])
+        terms = tl.reshape(rows, [tiles.BLOCK])
         if residues is None:
             add_atomically(table, in_table, terms.to(DTYPE), wanted, span)
         elif is_busy:
@@ -237,5 +231,5 @@ def gems_write_by_index_kernel(
         else:  # an atomic whose result nobody reads is not waited for
             add_atomically(table, in_table, terms.to(DTYPE), wanted, span)
     else:
-        update_by_swapping(table, in_table, tl.reshape(rows, [BLOCK]), wanted, REDUCE, PTX)
+        update_by_swapping(table, in_table, tl.reshape(rows, [tiles.BLOCK]), wanted, REDUCE, PTX)
     assert_in_bounds(live, valid, OPERATOR)

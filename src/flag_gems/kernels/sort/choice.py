@@ -29,7 +29,7 @@ def plan_sort(rows: Rows, into: Operand | None = None) -> Sorted:
         is_short = rows.length <= most_rows_by_rank(card)
         sort = "rank" if is_short else "radix" if rows.key_dtype == torch.int32 and has_radix_sort else "torch"
     elif sort == "radix" and not (rows.key_dtype == torch.int32 and has_radix_sort):
-        raise final(ValueError("The sort 'radix' needs keys of 32 bits, and an NVIDIA card's shared memory"))
+        raise final("The sort 'radix' needs keys of 32 bits, and an NVIDIA card's shared memory", ValueError)
     note_choice("sort", sort)
     return SORTS[sort](rows, into)
 

@@ -6,16 +6,15 @@ import torch
 import triton
 import triton.language as tl
 
-from ...runtime.device import hardware
 from ...runtime.operand import Operand, Pointer
 from ...runtime.sizes import ceil_div, floor_pow2, maximum
 from ...runtime.tracing import launch, workspace
 from ..common.access import assert_in_bounds
-from ..common.clear import CLEAR_BLOCK, clear
-from ..common.pdl import chained, follow_primary, launch_dependents
-from ..common.search import count_below
+from ..common.clear import Zeros, clear
+from ..common.pdl import follow_primary, launch_dependents
+from ..common.search import count_below, row_start
 
-BLOCK, EXPANSION_BLOCK = 512, 1024
+BLOCK, EXPANSION_BLOCK = tl.constexpr(512), tl.constexpr(1024)
 
 
 def plan_edge_list(
@@ -25,26 +24,24 @@ def plan_edge_list(
 
     The weights are contiguous, and [edges, heads].
     """
-    edges, where, words = sources.numel, sources.device, fresh.span_bytes // 2 if fresh else 0
+    edges, where, zeros = sources.numel, sources.device, fresh and Zeros.of(fresh)
     via, moved = workspace(edges, torch.int32, where), weights if order else ()
     copies = [workspace(weight.numel, weight.dtype, where) for weight in moved]
     heads = weights[0].shape[1] if moved else 1
     launch(
         gems_list_edges_kernel,
-        ceil_div(edges * heads, BLOCK) + ceil_div(words, CLEAR_BLOCK.value),
-        max_offset=maximum(sources.span, edges * heads, words),
+        ceil_div(edges * heads, BLOCK.value) + (zeros.programs if zeros else 0),
+        max_offset=sources.span,
+        launch_pdl=True,
         via=via,
-        sources=sources.pointer,
-        order=order,
-        weights=tuple(zip(copies, [weight.pointer for weight in moved], strict=True)),
-        table=fresh and fresh.pointer.cast(torch.int16),
-        words=words,
-        length=edges * heads,
-        heads=None if heads == 1 else heads,
+        sources=sources,
         stride=sources.strides[0],
         nodes=nodes,
-        BLOCK=BLOCK,
-        **chained(where),
+        order=order,
+        weights=tuple(zip(copies, moved, strict=True)),
+        zeros=zeros,
+        length=edges * heads,
+        heads=None if heads == 1 else heads,
     )
     return via, copies or [weight.pointer for weight in weights]
 
@@ -53,27 +50,24 @@ def plan_edge_list(
 def gems_list_edges_kernel(
     via: tl.tensor,
     sources: tl.tensor,
-    order: tl.tensor,
-    weights: tl.tuple,
-    table: tl.tensor,
-    words: tl.tensor,
-    length: tl.tensor,
-    heads: tl.tensor,
     stride: tl.tensor,
     nodes: tl.tensor,
-    BLOCK: tl.constexpr,
+    order: tl.tensor,
+    weights: tl.tuple,
+    zeros: tl.tuple,
+    length: tl.tensor,
+    heads: tl.tensor,
     USE_PDL: tl.constexpr,
     OPERATOR: tl.constexpr,
 ) -> None:
     """via[i] = sources[order[i]], and copy[i, h] = weight[order[i], h] for each (copy, weight) in `weights`.
 
-    There are `length` pairs (i, h). A source outside `nodes` becomes -1. The programs after those zero `words` 16-bit
-    words of the table, if one is given.
+    There are `length` pairs (i, h). A source outside `nodes` becomes -1. The programs after those write the `zeros`.
     """
     follow_primary(USE_PDL)
     beyond = tl.program_id(0) - tl.cdiv(length, BLOCK)
     if beyond >= 0:
-        clear(table, words, beyond)
+        clear(zeros, beyond)
         return
     item = tl.program_id(0).to(length.dtype) * BLOCK + tl.arange(0, BLOCK)
     live = item < length
@@ -93,46 +87,30 @@ def gems_list_edges_kernel(
 def plan_expansion(offsets: Operand, nnz: int, dtype: torch.dtype = torch.int32) -> Operand:
     """The row of each element of a compressed matrix, in the workspace. Its `offsets` are contiguous, and checked."""
     rows, keys = offsets.numel - 1, workspace(nnz, dtype, offsets.device)
-    launch(
-        gems_expand_offsets_kernel,
-        ceil_div(maximum(nnz, rows), EXPANSION_BLOCK),
-        max_offset=2 * maximum(nnz, rows),
-        keys=keys,
-        offsets=offsets.pointer,
-        rows=rows,
-        nnz=nnz,
-        top=floor_pow2(rows),
-        BLOCK=EXPANSION_BLOCK,
-        num_warps=8,
-        USE_PDL=hardware(offsets.device).has_pdl,
-    )
+    programs, most = ceil_div(maximum(nnz, rows), EXPANSION_BLOCK.value), 2 * maximum(nnz, rows)
+    matrix = offsets, rows, nnz, floor_pow2(rows)
+    launch(gems_expand_offsets_kernel, programs, max_offset=most, num_warps=8, keys=keys, matrix=matrix)
     return Operand((nnz,), (1,), keys)
 
 
 @triton.jit
 def gems_expand_offsets_kernel(
-    keys: tl.tensor,
-    offsets: tl.tensor,
-    rows: tl.tensor,
-    nnz: tl.tensor,
-    top: tl.tensor,
-    BLOCK: tl.constexpr,
-    USE_PDL: tl.constexpr,
-    OPERATOR: tl.constexpr,
+    keys: tl.tensor, matrix: tl.tuple, USE_PDL: tl.constexpr, OPERATOR: tl.constexpr
 ) -> None:
     """keys[i] = the row r with offsets[r] <= i < offsets[r + 1], for each i < nnz. offsets: [rows + 1].
 
     Even from bad offsets, the keys are sorted and below `rows`.
     """
+    offsets, rows, nnz, top = matrix
     launch_dependents(USE_PDL)
-    place = tl.program_id(0).to(nnz.dtype) * BLOCK + tl.arange(0, BLOCK)
+    place = tl.program_id(0).to(nnz.dtype) * EXPANSION_BLOCK + tl.arange(0, EXPANSION_BLOCK)
     # The block's rows are found first, so that each element takes few steps.
-    ends = count_below(offsets + 1, rows - 1, (tl.program_id(0).to(nnz.dtype) + tl.arange(0, 2)) * BLOCK + 1, top)
+    ends = count_below(
+        offsets + 1, rows - 1, (tl.program_id(0).to(nnz.dtype) + tl.arange(0, 2)) * EXPANSION_BLOCK + 1, top
+    )
     first, spanned = tl.min(ends), tl.max(ends) - tl.min(ends)
     while top > spanned:
         top //= 2
     tl.store(keys + place, first + count_below(offsets + 1 + first, spanned, place + 1, top), mask=place < nnz)
-    live = place < rows
-    start, end = tl.load(offsets + place, mask=live, other=0), tl.load(offsets + place + 1, mask=live, other=0)
-    valid = (start <= end) & ((place != 0) | (start == 0)) & ((place != rows - 1) | (end == nnz))
+    _start, valid = row_start(offsets + place, place, rows, nnz, place < rows)
     tl.device_assert(valid, OPERATOR + ": compressed indices must rise from 0 to nnz")

@@ -8,8 +8,9 @@ from ...runtime.operand import Operand
 from ...runtime.sizes import ceil_div, maximum
 from ...runtime.tracing import launch, new
 from ..common.access import assert_in_bounds
+from ..common.search import row_start
 
-BLOCK = 1024
+BLOCK = tl.constexpr(1024)
 
 
 def plan_joined_batches(offsets: Operand, indices: Operand, batches: int, columns: int) -> tuple[Operand, Operand]:
@@ -18,28 +19,24 @@ def plan_joined_batches(offsets: Operand, indices: Operand, batches: int, column
     joined = new((batches * rows + 1,), torch.int32, indices.device), new((batches * nnz,), torch.int32, indices.device)
     launch(
         gems_join_batches_kernel,
-        ceil_div(batches * maximum(rows, nnz), BLOCK),
+        ceil_div(batches * maximum(rows, nnz), BLOCK.value),
         max_offset=batches * maximum(rows + 1, nnz, columns),
-        joined_offsets=joined[0].pointer,
-        joined_indices=joined[1].pointer,
+        joined=joined,
         offsets=offsets.pointer,
         indices=indices.pointer,
         sizes=(batches, rows, columns, nnz),
         SHARED=is_shared,
-        BLOCK=BLOCK,
     )
     return joined
 
 
 @triton.jit
 def gems_join_batches_kernel(
-    joined_offsets: tl.tensor,
-    joined_indices: tl.tensor,
+    joined: tl.tuple,
     offsets: tl.tensor,
     indices: tl.tensor,
     sizes: tl.tuple,
     SHARED: tl.constexpr,
-    BLOCK: tl.constexpr,
     OPERATOR: tl.constexpr,
 ) -> None:
     """offsets: [batches, rows + 1], and indices: [batches, nnz]; with SHARED, neither has the first dimension.
@@ -47,15 +44,14 @@ def gems_join_batches_kernel(
     A bad index becomes -1, or else it would reach into the next matrix.
     """
     batches, rows, columns, nnz = sizes
+    joined_offsets, joined_indices = joined
     place = tl.program_id(0).to(nnz.dtype) * BLOCK + tl.arange(0, BLOCK)
 
     live, batch, row = place < batches * rows, place // rows, place % rows
-    own = offsets + (row if SHARED else place + batch)
-    start, end = tl.load(own, mask=live, other=0), tl.load(own + 1, mask=live, other=0)
+    start, rises = row_start(offsets + (row if SHARED else place + batch), row, rows, nnz, live)
     tl.store(joined_offsets + place, batch * nnz + start, mask=live)
     tl.store(joined_offsets + place + 1, batches * nnz, mask=place + 1 == batches * rows)
-    rises = (start <= end) & ((row != 0) | (start == 0)) & ((row != rows - 1) | (end == nnz))
-    tl.device_assert(rises | ~live, OPERATOR + ": compressed indices must rise from 0 to nnz")
+    tl.device_assert(rises, OPERATOR + ": compressed indices must rise from 0 to nnz")
 
     live = place < batches * nnz
     column = tl.load(indices + (place % nnz if SHARED else place), mask=live, other=0)

@@ -4,7 +4,8 @@ Each pass counts every block's digits, sums the counts over the blocks, and move
 launches would take longer than their work, so the move does its own sums, and counts for the next pass.
 """
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -15,19 +16,29 @@ from ...runtime.operand import Operand, Pointer
 from ...runtime.plan import Int64
 from ...runtime.sizes import ceil_div, maximum
 from ...runtime.tracing import launch, workspace
-from ..common.access import assert_in_bounds
-from ..common.clear import clear, zeroed_flag
-from ..common.pdl import chained, follow_primary
-from .rows import BLOCK as KEYS_BLOCK
-from .rows import Rows, Sorted, keys_of, launch_on_rows, plan_keys
+from ..common.clear import zeroed_workspace
+from ..common.pdl import follow_primary
+from .rows import Rows, Sorted, plan_keys
 
 MOST_BITS = 9
 ITEMS = 8
 LEAST_ROWS_TO_CHECK = 1 << 20  # from which the check for sorted keys adds little to a sort
 FEW_BLOCKS = 32  # beyond, the atomics that count skewed keys take longer than the launches that they save
 BLOCKS_A_STEP = tl.constexpr(16)  # whose counts a move loads at once
-SCAN_BLOCKS, SCAN_DIGITS = 256, 8
+SCAN_BLOCKS, SCAN_DIGITS = tl.constexpr(256), tl.constexpr(8)
 SMEM_BYTES = 36 * 1024  # the most that a pass asks for
+
+
+class _Pass(NamedTuple):
+    """It sorts by the digit (key >> shift) % 2**BITS, in blocks of ITEMS * 2**BITS keys."""
+
+    counts: Pointer
+    keys: Pointer
+    shift: Int64
+    length: int
+    stale: Pointer | None
+    BITS: int
+    ITEMS: int
 
 
 def plan_radix_sort(rows: Rows, into: Operand | None = None, stale: Pointer | None = None) -> Sorted:
@@ -47,204 +58,92 @@ def plan_radix_sort(rows: Rows, into: Operand | None = None, stale: Pointer | No
     counts = workspace((passes * blocks if is_fused else blocks + 1) * digits, torch.int32, where)
 
     if stale is None and ((rows.is_often_sorted and not is_fused) or length >= LEAST_ROWS_TO_CHECK):
-        stale = _plan_keys_in_order(rows, found.keys, spare if passes % 2 else found)
+        stale = zeroed_workspace(1, torch.int32, where).pointer
+        plan_keys(rows, found.keys, stale, presorted=spare if passes % 2 else found)
     else:
         plan_keys(rows, found.keys, stale)
+    launch_pass: Any = functools.partial(launch, max_offset=length, num_warps=warps, launch_pdl=True)
     for shift in range(0, passes * bits, bits):
-        in_common: dict[str, Any] = {"counts": counts, "keys": found.keys, "shift": Int64(shift), "length": length}
-        in_common |= {"stale": stale, "max_offset": length, "num_warps": warps, "BITS": bits, "ITEMS": items}
-        in_common |= chained(where)
-        later = passes - 1 - shift // bits
+        step, later = _Pass(counts, found.keys, Int64(shift), length, stale, bits, items), passes - 1 - shift // bits
         if not (is_fused and shift):
-            launch(gems_radix_count_kernel, blocks, extra_smem=4 * digits, later=is_fused * later, **in_common)
+            launch_pass(gems_radix_count_kernel, blocks, extra_smem=4 * digits, step=step, later=is_fused * later)
         if not is_fused:
-            _plan_scan(counts, blocks, digits, stale, length)
-        launch(
-            gems_radix_move_kernel,
-            blocks,
-            extra_smem=smem_bytes,
-            out_keys=spare.keys,
-            out_order=spare.order,
-            order=found.order,
-            smem_bytes=smem_bytes,
-            later=later if is_fused else None,
-            **in_common,
-        )
+            launch_pass(gems_radix_scan_kernel, digits // SCAN_DIGITS.value, num_warps=8, step=step, blocks=blocks)
+        moved = {"out": spare, "order": found.order, "smem_bytes": smem_bytes, "later": later if is_fused else None}
+        launch_pass(gems_radix_move_kernel, blocks, extra_smem=smem_bytes, step=step, **moved)
         found, spare = spare, found
         if is_fused:
             counts += blocks * digits
     return found
 
 
-def _plan_scan(counts: Pointer, blocks: int, digits: int, stale: Pointer | None, length: int) -> None:
-    launch(
-        gems_radix_scan_kernel,
-        digits // SCAN_DIGITS,
-        max_offset=length,
-        num_warps=8,
-        counts=counts,
-        blocks=blocks,
-        digits=digits,
-        stale=stale,
-        BLOCKS=SCAN_BLOCKS,
-        DIGITS=SCAN_DIGITS,
-        **chained(counts.buffer.device),
-    )
-
-
-def _plan_keys_in_order(rows: Rows, keys: Pointer, result: Sorted) -> Pointer:
-    """Also fills `result` as if the rows were sorted already. Returns a flag that is 0 if they are."""
-    stale = zeroed_flag(rows.access.table.device)
-    copy = None if result.keys is keys else result.keys
-    launch_on_rows(
-        gems_ordered_keys_kernel,
-        ceil_div(rows.length, KEYS_BLOCK),
-        rows,
-        keys=keys,
-        copy=copy,
-        order=result.order,
-        stale=stale,
-        BLOCK=KEYS_BLOCK,
-    )
-    return stale
-
-
 @triton.jit
-def gems_ordered_keys_kernel(
-    table: tl.tensor,
-    keys: tl.tensor,
-    copy: tl.tensor,
-    order: tl.tensor,
-    stale: tl.tensor,
-    indices: tl.tuple,
-    keying: tl.tuple,
-    length: tl.tensor,
-    words: tl.tensor,
-    WRAP: tl.constexpr,
-    BLOCK: tl.constexpr,
-    OPERATOR: tl.constexpr,
-) -> None:
-    """As `gems_sort_keys_kernel`. stale[0] = 1 if any key is less than the one before it.
+def gems_radix_count_kernel(step: tl.tuple, later: tl.tensor, USE_PDL: tl.constexpr) -> None:
+    """counts[block, d] = how many of the block's keys have the digit d. Those of `later` passes follow, and are zeroed.
 
-    Otherwise also copy[row] = keys[row], and order[row] = row. All three are [length].
+    The last block is padded with keys whose bits are all ones, which sort last.
     """
-    beyond = tl.program_id(0) - tl.cdiv(length, BLOCK)
-    if beyond >= 0:
-        clear(table, words, beyond)
-        return
-    row = tl.program_id(0).to(length.dtype) * BLOCK + tl.arange(0, BLOCK)
-    live = row < length
-    key, valid = keys_of(row, live, indices, keying, WRAP)
-    lane, earlier = tl.arange(0, BLOCK), tl.program_id(0).to(length.dtype) * BLOCK - 1 + tl.arange(0, 1)
-    earlier_key, _valid = keys_of(tl.maximum(earlier, 0), earlier < length, indices, keying, WRAP)
-    before = tl.where(lane == 0, earlier_key, tl.gather(key, tl.maximum(lane - 1, 0), axis=0))
-    tl.store(keys + row, key, mask=live)
-    if tl.max((key < before).to(tl.int32)) > 0:
-        tl.store(stale, 1, mask=tl.load(stale, cache_modifier=".cg") == 0)
-    else:
-        tl.store(order + row, row, mask=live)
-        if copy is not None:
-            tl.store(copy + row, key, mask=live)
-    assert_in_bounds(live, valid, OPERATOR)
-
-
-@triton.jit
-def gems_radix_count_kernel(
-    counts: tl.tensor,
-    keys: tl.tensor,
-    shift: tl.tensor,
-    length: tl.tensor,
-    later: tl.tensor,
-    stale: tl.tensor,
-    BITS: tl.constexpr,
-    ITEMS: tl.constexpr,
-    USE_PDL: tl.constexpr,
-) -> None:
-    """counts[block, d] = how many of the block's keys have (key >> shift) % 2**BITS == d.
-
-    keys: [length], in blocks of ITEMS * 2**BITS. The last is padded with keys whose bits are all ones, which sort last.
-    The counts of `later` passes lie behind, and are zeroed.
-    """
-    DIGITS: tl.constexpr = 1 << BITS
+    DIGITS: tl.constexpr = 2**step.BITS
     thread = tl.arange(0, DIGITS)
-    place = tl.program_id(0) * DIGITS * ITEMS + tl.arange(0, DIGITS * ITEMS)
+    place = tl.program_id(0) * DIGITS * step.ITEMS + tl.arange(0, DIGITS * step.ITEMS)
     follow_primary(USE_PDL)
-    if stale is not None and tl.load(stale) == 0:
+    if step.stale is not None and tl.load(step.stale) == 0:
         return
-    key = tl.load(keys + place, mask=place < length, other=-1)
+    key = tl.load(step.keys + place, mask=place < step.length, other=-1)
     shared = smem.base(tl.cast(4 * DIGITS, tl.int32))
     smem.store_int(shared, thread, tl.zeros_like(thread))
     tl.debug_barrier()
-    smem.increment(shared, (key >> shift.to(tl.int32)) & (DIGITS - 1))
+    smem.increment(shared, (key >> step.shift.to(tl.int32)) & (DIGITS - 1))
     tl.debug_barrier()
     found = smem.load_int(shared, thread)
-    tl.store(counts + tl.program_id(0) * DIGITS + thread, found)
+    tl.store(step.counts + tl.program_id(0) * DIGITS + thread, found)
     for ahead in range(1, later + 1):
-        tl.store(counts + (ahead * tl.num_programs(0) + tl.program_id(0)) * DIGITS + thread, 0)
+        tl.store(step.counts + (ahead * tl.num_programs(0) + tl.program_id(0)) * DIGITS + thread, 0)
     # This is also the reduction that `smem` asks for.
-    tl.device_assert(tl.sum(found) == DIGITS * ITEMS, "shared memory lost a count")
+    tl.device_assert(tl.sum(found) == DIGITS * step.ITEMS, "shared memory lost a count")
 
 
 @triton.jit
-def gems_radix_scan_kernel(
-    counts: tl.tensor,
-    blocks: tl.tensor,
-    digits: tl.tensor,
-    stale: tl.tensor,
-    BLOCKS: tl.constexpr,
-    DIGITS: tl.constexpr,
-    USE_PDL: tl.constexpr,
-) -> None:
+def gems_radix_scan_kernel(step: tl.tuple, blocks: tl.tensor, USE_PDL: tl.constexpr) -> None:
     """counts[b, d] = the sum of counts[:b, d]: an exclusive scan, in place.
 
-    counts: [blocks + 1, digits], whose last row gets the totals. A program takes DIGITS columns.
+    counts: [blocks + 1, 2**BITS], whose last row gets the totals. A program takes SCAN_DIGITS columns.
     """
-    digit = tl.program_id(0) * DIGITS + tl.arange(0, DIGITS)[None, :]
+    digit = tl.program_id(0) * SCAN_DIGITS + tl.arange(0, SCAN_DIGITS)[None, :]
     follow_primary(USE_PDL)
-    if stale is not None and tl.load(stale) == 0:
+    if step.stale is not None and tl.load(step.stale) == 0:
         return
-    earlier = tl.zeros([1, DIGITS], tl.int32)
-    for first in range(0, blocks + 1, BLOCKS):
-        block = first + tl.arange(0, BLOCKS)[:, None]
-        found = tl.load(counts + block * digits + digit, mask=block < blocks, other=0)
-        tl.store(counts + block * digits + digit, earlier + tl.cumsum(found, axis=0) - found, mask=block <= blocks)
+    earlier = tl.zeros([1, SCAN_DIGITS], tl.int32)
+    for first in range(0, blocks + 1, SCAN_BLOCKS):
+        block = first + tl.arange(0, SCAN_BLOCKS)[:, None]
+        places = step.counts + (block << step.BITS) + digit
+        found = tl.load(places, mask=block < blocks, other=0)
+        tl.store(places, earlier + tl.cumsum(found, axis=0) - found, mask=block <= blocks)
         earlier += tl.sum(found, axis=0, keep_dims=True)
 
 
 @triton.jit
 def gems_radix_move_kernel(
-    out_keys: tl.tensor,
-    out_order: tl.tensor,
-    keys: tl.tensor,
-    order: tl.tensor,
-    counts: tl.tensor,
-    shift: tl.tensor,
-    length: tl.tensor,
-    smem_bytes: tl.tensor,
-    later: tl.tensor,
-    stale: tl.tensor,
-    BITS: tl.constexpr,
-    ITEMS: tl.constexpr,
-    USE_PDL: tl.constexpr,
+    out: tl.tuple, order: tl.tensor, step: tl.tuple, smem_bytes: tl.tensor, later: tl.tensor, USE_PDL: tl.constexpr
 ) -> None:
-    """(out_keys, out_order) = (keys, order), sorted stably by the digit at `shift`. All four are [length].
+    """out = (keys, order), sorted stably by the pass's digit. All four are [length].
 
     At shift 0, order[i] is taken to be i. A block is sorted in shared memory first, so that it goes out in runs of
     neighbours. `counts` is scanned, unless the number of `later` passes is given: then the next one's are made here.
     """
-    DIGITS: tl.constexpr = 1 << BITS
-    BLOCK: tl.constexpr = DIGITS * ITEMS
-    shift = shift.to(tl.int32)
+    DIGITS: tl.constexpr = 2**step.BITS
+    BLOCK: tl.constexpr = DIGITS * step.ITEMS
+    counts, keys, shift, length = step.counts, step.keys, step.shift.to(tl.int32), step.length
     thread = smem.thread_ids(DIGITS)
     # Shared memory holds each digit's offset, and behind that first each warp's counters, then the sorted block.
     shared = smem.base(smem_bytes)
     counters = DIGITS + thread // 32 * DIGITS
-    first = tl.program_id(0) * BLOCK + thread // 32 * 32 * ITEMS + thread % 32
+    first = tl.program_id(0) * BLOCK + thread // 32 * 32 * step.ITEMS + thread % 32
     follow_primary(USE_PDL)
-    if stale is not None and tl.load(stale) == 0:
+    if step.stale is not None and tl.load(step.stale) == 0:
         return
     held, places = (), ()  # type: tl.tuple, tl.tuple
-    for item in tl.static_range(ITEMS):
+    for item in tl.static_range(step.ITEMS):
         held += (tl.load(keys + first + 32 * item, mask=first + 32 * item < length, other=-1),)
     if later is None:
         total = tl.load(counts + tl.num_programs(0) * DIGITS + thread)
@@ -254,8 +153,8 @@ def gems_radix_move_kernel(
     for warp in tl.static_range(DIGITS // 32):
         smem.store_int(shared, DIGITS + warp * DIGITS + thread, tl.zeros_like(thread))
     tl.debug_barrier()
-    for item in tl.static_range(ITEMS):
-        places += (smem.take_turns(shared, counters + ((held[item] >> shift) & (DIGITS - 1)), BITS),)
+    for item in tl.static_range(step.ITEMS):
+        places += (smem.take_turns(shared, counters + ((held[item] >> shift) & (DIGITS - 1)), step.BITS),)
     tl.debug_barrier()
 
     # Each thread looks after one digit.
@@ -271,23 +170,23 @@ def gems_radix_move_kernel(
     tl.debug_barrier()
 
     slots, rows = (), ()  # type: tl.tuple, tl.tuple
-    for item in tl.static_range(ITEMS):
+    for item in tl.static_range(step.ITEMS):
         place = first + 32 * item
         rows += (tl.load(order + place, mask=(place < length) & (shift > 0), other=place),)
         slots += (places[item] + smem.load_int(shared, counters + ((held[item] >> shift) & (DIGITS - 1))),)
     tl.debug_barrier()
-    for item in tl.static_range(ITEMS):
+    for item in tl.static_range(step.ITEMS):
         smem.store_int(shared, DIGITS + slots[item], held[item])
         smem.store_int(shared, DIGITS + BLOCK + slots[item], rows[item])
     tl.debug_barrier()
-    for item in tl.static_range(ITEMS):
+    for item in tl.static_range(step.ITEMS):
         slot = item * DIGITS + thread
         key = smem.load_int(shared, DIGITS + slot)
         place = slot + smem.load_int(shared, (key >> shift) & (DIGITS - 1))
-        tl.store(out_keys + place, key, mask=key >= 0)
-        tl.store(out_order + place, smem.load_int(shared, DIGITS + BLOCK + slot), mask=key >= 0)
+        tl.store(out.keys + place, key, mask=key >= 0)
+        tl.store(out.order + place, smem.load_int(shared, DIGITS + BLOCK + slot), mask=key >= 0)
         if later is not None:
-            counter = (tl.num_programs(0) + place // BLOCK) * DIGITS + ((key >> shift >> BITS) & (DIGITS - 1))
+            counter = (tl.num_programs(0) + place // BLOCK) * DIGITS + ((key >> shift >> step.BITS) & (DIGITS - 1))
             tl.atomic_add(counts + counter, 1, mask=(key >= 0) & (later > 0), sem="relaxed")
 
 

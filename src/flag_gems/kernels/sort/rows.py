@@ -13,7 +13,7 @@ from ...runtime.tracing import INT32_LIMIT, launch
 from ..common.access import (
     Access,
     Axis,
-    Lookup,
+    Index,
     Strides,
     assert_in_bounds,
     coalesce,
@@ -24,9 +24,9 @@ from ..common.access import (
     unravel,
     vectorize,
 )
-from ..common.clear import CLEAR_BLOCK, clear
+from ..common.clear import Zeros, clear
 
-BLOCK = 1024
+BLOCK = tl.constexpr(1024)
 
 
 class Sorted(NamedTuple):
@@ -44,9 +44,11 @@ class Sorted(NamedTuple):
 class Keying(NamedTuple):
     """How a kernel finds the key of a row. Offsets in the table are in units."""
 
+    length: int  # how many rows there are
     sizes: tuple[int, ...]  # of the axes of a row's number
     strides: Strides
-    lookups: tuple[Lookup, ...]
+    indices: tuple[Index, ...]
+    WRAP: bool  # as `Access.wraps`
     no_key: int
     skipped: int | None
 
@@ -101,72 +103,83 @@ class Rows(NamedTuple):
     def keying(self) -> Keying:
         sizes = tuple([axis.size for axis in self.axes])
         strides = strides_of([axis._replace(table=axis.table // self.unit) for axis in self.axes])
-        lookups = tuple([index.lookup(self.unit) for index in self.access.indices])
-        return Keying(sizes, strides, lookups, self.no_key, self.skipped)
+        indices = tuple([index.in_units_of(self.unit) for index in self.access.indices])
+        return Keying(self.length, sizes, strides, indices, self.access.wraps, self.no_key, self.skipped)
 
 
-def launch_on_rows(kernel: Any, programs: int, rows: Rows, /, **arguments: Any) -> None:
+def rows_of_index(index: Operand, bound: int) -> Rows:
+    """Their keys are the entries of this vector. A sort needs only the shape of its table."""
+    table, axis = Operand((bound,), (1,), index.pointer), Axis(index.numel, 0, 0, index.strides)
+    return Rows.of(Access(table, None, (axis,), (Index(index.pointer, bound, 1),), vectorizes=False))
+
+
+def launch_on_keys(kernel: Any, programs: int, rows: Rows, /, **arguments: Any) -> None:
+    launch(kernel, programs, max_offset=rows.access.max_offset, keying=rows.keying, **arguments)
+
+
+def launch_sort(kernel: Any, programs: int, rows: Rows, /, **arguments: Any) -> None:
     """Launches a sort's first kernel, with more programs to zero the table if it is fresh.
 
     The sort waits mostly on latency, so the zeros come at little cost beside it.
     """
-    access = rows.access
-    words = access.table.span_bytes // 2 if rows.fresh else 0
-    launch(
-        kernel,
-        programs + ceil_div(words, CLEAR_BLOCK.value),
-        max_offset=maximum(access.max_offset, words),
-        table=access.table.pointer.cast(torch.int16) if rows.fresh else None,
-        words=words if rows.fresh else None,
-        indices=access.index_pointers,
-        keying=rows.keying,
-        length=rows.length,
-        WRAP=access.wraps,
-        **arguments,
-    )
+    zeros = Zeros.of(rows.access.table) if rows.fresh else None
+    launch_on_keys(kernel, programs + (zeros.programs if zeros else 0), rows, zeros=zeros, **arguments)
 
 
-def plan_keys(rows: Rows, keys: Pointer, stale: Pointer | None = None) -> None:
-    launch_on_rows(gems_sort_keys_kernel, ceil_div(rows.length, BLOCK), rows, keys=keys, stale=stale, BLOCK=BLOCK)
+def plan_keys(rows: Rows, keys: Pointer, stale: Pointer | None = None, presorted: Sorted | None = None) -> None:
+    """If `stale` points at 0, nothing is done. With `presorted`, it is set instead unless that is the rows' sort."""
+    copy = presorted.keys if presorted and presorted.keys is not keys else None
+    arguments = {"keys": keys, "stale": stale, "copy": copy, "order": presorted and presorted.order}
+    launch_sort(gems_sort_keys_kernel, ceil_div(rows.length, BLOCK.value), rows, **arguments)
 
 
 @triton.jit
 def gems_sort_keys_kernel(
-    table: tl.tensor,
+    zeros: tl.tuple,
     keys: tl.tensor,
-    indices: tl.tuple,
     keying: tl.tuple,
-    length: tl.tensor,
-    words: tl.tensor,
     stale: tl.tensor,
-    WRAP: tl.constexpr,
-    BLOCK: tl.constexpr,
+    copy: tl.tensor,
+    order: tl.tensor,
     OPERATOR: tl.constexpr,
 ) -> None:
-    """keys[row] = the key of each of `length` rows.
+    """keys[row] = the key of each row. The programs after those write the `zeros`.
 
-    The programs after those zero `words` 16-bit words of the table, if one is given. stale: see reuse.py.
+    With `order`, stale[0] = 1 if any key is less than the one before it, and otherwise order[row] = row.
     """
-    if stale is not None and tl.load(stale) == 0:
+    if order is None and stale is not None and tl.load(stale) == 0:
         return
-    beyond = tl.program_id(0) - tl.cdiv(length, BLOCK)
+    beyond = tl.program_id(0) - tl.cdiv(keying.length, BLOCK)
     if beyond >= 0:
-        clear(table, words, beyond)
+        clear(zeros, beyond)
         return
-    row = tl.program_id(0).to(length.dtype) * BLOCK + tl.arange(0, BLOCK)
-    key, valid = keys_of(row, row < length, indices, keying, WRAP)
-    tl.store(keys + row, key, mask=row < length)
-    assert_in_bounds(row < length, valid, OPERATOR)
+    first, lane = tl.program_id(0).to(keying.length.dtype) * BLOCK, tl.arange(0, BLOCK)
+    row = first + lane
+    live = row < keying.length
+    key, valid = keys_of(row, live, keying)
+    if order is not None:
+        earlier = first - 1 + tl.arange(0, 1)
+        earlier_key, _valid = keys_of(tl.maximum(earlier, 0), earlier < keying.length, keying)
+    tl.store(keys + row, key, mask=live)
+    if order is not None:
+        before = tl.where(lane == 0, earlier_key, tl.gather(key, tl.maximum(lane - 1, 0), axis=0))
+        if tl.max((key < before).to(tl.int32)) > 0:
+            tl.store(stale, 1, mask=tl.load(stale, cache_modifier=".cg") == 0)
+        else:
+            tl.store(order + row, row, mask=live)
+            if copy is not None:
+                tl.store(copy + row, key, mask=live)
+    assert_in_bounds(live, valid, OPERATOR)
 
 
 @triton.jit
-def keys_of(row: tl.tensor, live: tl.tensor, indices: tl.tuple, keying: tl.tuple, WRAP: tl.constexpr) -> tl.tuple:
+def keys_of(row: tl.tensor, live: tl.tensor, keying: tl.tuple) -> tl.tuple:
     """Each row's key, and whether its indices are in range or skipped."""
-    sizes, strides, lookups, no_key, skipped = keying
-    key, valid = look_up(indices, unravel(row, sizes), live, strides, lookups, WRAP, "evict_first")
+    position = unravel(row, keying.sizes)
+    key, valid = look_up(keying, position, live, "evict_first")
     counts = valid
-    if skipped is not None:  # there is one index, which is the key; it is compared before it is cut to 32 bits
-        place = offset_of(unravel(row, sizes), strides.in_indices[0])
-        is_skipped = live & (tl.load(indices[0] + place, mask=live, other=0, eviction_policy="evict_first") == skipped)
+    if keying.skipped is not None:  # there is one index, which is the key; it is compared before it is cut to 32 bits
+        place = keying.indices[0].pointer + offset_of(position, keying.strides.in_indices[0])
+        is_skipped = live & (tl.load(place, mask=live, other=0, eviction_policy="evict_first") == keying.skipped)
         counts, valid = valid & ~is_skipped, valid | is_skipped
-    return tl.where(counts, key, no_key), valid
+    return tl.where(counts, key, keying.no_key), valid

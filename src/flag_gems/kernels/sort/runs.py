@@ -1,5 +1,7 @@
 """Numbers the runs of equal keys among sorted ones, and lists the key of each."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -16,26 +18,18 @@ def plan_runs(keys: Pointer, length: int, distinct: Pointer, total: Pointer) -> 
     """Returns the number of each key's run. `distinct` gets the runs' keys, and the int64 `total` their count."""
     blocks, where = ceil_div(length, BLOCK.value), keys.buffer.device
     starts, numbers = workspace(blocks + 1, torch.int64, where), workspace(length, keys.dtype, where)
-    launch(gems_run_counts_kernel, blocks, max_offset=length, counts=starts, keys=keys, length=length)
+    arguments: dict[str, Any] = {"max_offset": length, "starts": starts, "keys": keys, "length": length}
+    launch(gems_run_counts_kernel, blocks, **arguments)
     plan_starts(starts, blocks, total)
-    launch(
-        gems_run_numbers_kernel,
-        blocks,
-        max_offset=length,
-        numbers=numbers,
-        distinct=distinct,
-        starts=starts,
-        keys=keys,
-        length=length,
-    )
+    launch(gems_run_numbers_kernel, blocks, numbers=numbers, distinct=distinct, **arguments)
     return numbers
 
 
 @triton.jit
-def gems_run_counts_kernel(counts: tl.tensor, keys: tl.tensor, length: tl.tensor) -> None:
-    """counts[b] = how many runs begin in block b of the `length` keys."""
+def gems_run_counts_kernel(starts: tl.tensor, keys: tl.tensor, length: tl.tensor) -> None:
+    """starts[b] = how many runs begin in block b of the `length` keys."""
     _, _key, begins = _keys_of_block(keys, length)
-    tl.store(counts + tl.program_id(0), tl.sum(begins.to(tl.int32)))
+    tl.store(starts + tl.program_id(0), tl.sum(begins.to(tl.int32)))
 
 
 @triton.jit

@@ -19,26 +19,23 @@ MASK_DTYPES = (torch.bool, torch.uint8)
 def check_indices(inp: Operand, indices: Sequence[Operand | None], name: str = "index") -> None:
     given = [index for index in indices if index]
     if any(index.device != inp.device and index.device.type != "cpu" for index in given):
-        raise rejected(
-            RuntimeError(f"indices should be either on cpu or on the same device as the indexed tensor ({inp.device})")
-        )
+        raise rejected(f"indices should be either on cpu or on the same device as the indexed tensor ({inp.device})")
     check_operands(name, inp)
     dim = 0
     for index in indices:
         is_mask = index is not None and index.dtype in MASK_DTYPES
         if index and not is_mask and index.dtype not in INDEX_DTYPES:
             raise rejected(
-                IndexError(f"tensors used as indices must be long, int, byte or bool tensors, not {index.dtype}")
+                f"tensors used as indices must be long, int, byte or bool tensors, not {index.dtype}", IndexError
             )
         covered = len(index.shape) if index and is_mask else 1
         if dim + covered > len(inp.shape):
-            raise rejected(IndexError(f"too many indices for tensor of dimension {len(inp.shape)}"))
+            raise rejected(f"too many indices for tensor of dimension {len(inp.shape)}", IndexError)
         if index and is_mask and index.shape != inp.shape[dim : dim + covered]:
             raise rejected(
-                IndexError(
-                    f"The shape of the mask {list(index.shape)} does not match the shape of the indexed tensor "
-                    f"{list(inp.shape)} from dimension {dim}"
-                )
+                f"The shape of the mask {list(index.shape)} does not match the shape of the indexed tensor "
+                f"{list(inp.shape)} from dimension {dim}",
+                IndexError,
             )
         if not covered:
             raise UnsupportedError("a 0-dim mask")
@@ -79,7 +76,7 @@ class Selection(NamedTuple):
         if shape is None:
             listed = ", ".join(str(list(index.shape)) for index in given.values())
             raise rejected(
-                IndexError(f"shape mismatch: indexing tensors could not be broadcast together with shapes {listed}")
+                f"shape mismatch: indexing tensors could not be broadcast together with shapes {listed}", IndexError
             )
         for dim, index in given.items() if 0 not in shape else ():
             check_indexable("index", inp, dim, index, IndexError)

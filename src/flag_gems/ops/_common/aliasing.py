@@ -7,7 +7,7 @@ import torch
 
 from ...runtime.fallback import rejected, rejections_are_final
 from ...runtime.operand import Operand, is_same_tensor, may_overlap
-from ...runtime.tracing import RetryError, copied, invoke
+from ...runtime.tracing import RetryError, copied, filled, invoke
 
 
 def is_expanded(operand: Operand) -> bool:
@@ -18,10 +18,8 @@ def is_expanded(operand: Operand) -> bool:
 def check_writable(target: Operand) -> None:
     if is_expanded(target):
         raise rejected(
-            RuntimeError(
-                "unsupported operation: more than one element of the written-to tensor refers to a single memory "
-                "location. Please clone() the tensor before performing the operation."
-            )
+            "unsupported operation: more than one element of the written-to tensor refers to a single memory "
+            "location. Please clone() the tensor before performing the operation."
         )
 
 
@@ -37,10 +35,8 @@ def check_disjoint(target: Operand, source: Operand, may_coincide: bool = False)
         return
     if is_same_tensor(target, source) or (target.is_dense and source.is_dense):
         raise rejected(
-            RuntimeError(
-                "unsupported operation: some elements of the input tensor and the written-to tensor refer to a single "
-                "memory location. Please clone() the tensor before performing the operation."
-            )
+            "unsupported operation: some elements of the input tensor and the written-to tensor refer to a single "
+            "memory location. Please clone() the tensor before performing the operation."
         )
 
 
@@ -52,13 +48,9 @@ def apart_from(target: Operand, source: Operand) -> Operand:
 
 def check_out(name: str, out: Operand, like: Operand) -> None:
     if out.dtype != like.dtype:
-        raise rejected(
-            RuntimeError(f"{name}(): Expected out tensor to have dtype {like.dtype}, but got {out.dtype} instead")
-        )
+        raise rejected(f"{name}(): Expected out tensor to have dtype {like.dtype}, but got {out.dtype} instead")
     if out.device != like.device:
-        raise rejected(
-            RuntimeError(f"{name}(): Expected out tensor to have device {like.device}, but got {out.device} instead")
-        )
+        raise rejected(f"{name}(): Expected out tensor to have device {like.device}, but got {out.device} instead")
     check_writable(out)
 
 
@@ -106,9 +98,11 @@ def prepare_out(
     raise RetryError  # any view of the same storage may have moved
 
 
-def copy_for_update(name: str, inp: Operand, out: Operand | None, inputs: Sequence[Operand]) -> Operand:
-    """The result of a functional form, before its update."""
+def target_of(name: str, inp: Operand, out: Operand | None, inputs: Sequence[Operand]) -> Operand:
+    """What an update writes to: `inp` in an in-place operator, and otherwise a copy of it."""
+    if name.endswith("_"):
+        check_writable(inp)
+        return inp
     if out is None:
         return copied(inp)
-    invoke(torch.ops.aten.copy_.default, prepare_out(name, out, inp.shape, inp, inputs, may_be=[inp]), inp)
-    return out
+    return filled(prepare_out(name, out, inp.shape, inp, inputs, may_be=[inp]), inp)

@@ -37,7 +37,7 @@ def check_same_device(name: str, data: Any, *others: Any) -> None:
     for other in others:
         if other is not None and other.device != where:
             message = f"{name}(): Expected all tensors to be on the same device, but found {where} and {other.device}"
-            raise rejected(RuntimeError(message))
+            raise rejected(message)
 
 
 def check_factor_types(name: str, values: Operand, dense: Sequence[Operand | None], pattern: Sequence[Operand]) -> None:
@@ -46,43 +46,35 @@ def check_factor_types(name: str, values: Operand, dense: Sequence[Operand | Non
         raise UnsupportedError(f"{values.dtype} data")
     for other in dense:
         if other and other.dtype != values.dtype:
-            raise rejected(
-                RuntimeError(f"{name}(): Expected operands of one dtype, but got {values.dtype} and {other.dtype}")
-            )
+            raise rejected(f"{name}(): Expected operands of one dtype, but got {values.dtype} and {other.dtype}")
     check_operands(name, values, *dense, *pattern)
 
 
 def check_bias(name: str, bias: Operand | None, shape: tuple[int, ...]) -> None:
     if bias and broadcast_shape(bias.shape, shape) != shape:
-        raise rejected(
-            RuntimeError(f"{name}(): input of shape {list(bias.shape)} cannot be broadcast to {list(shape)}")
-        )
+        raise rejected(f"{name}(): input of shape {list(bias.shape)} cannot be broadcast to {list(shape)}")
 
 
 def wrap_dim(dim: int, inp: Operand) -> int:
     rank = len(inp.shape) or 1
     if not -rank <= dim < rank:
         raise rejected(
-            IndexError(f"Dimension out of range (expected to be in range of [{-rank}, {rank - 1}], but got {dim})")
+            f"Dimension out of range (expected to be in range of [{-rank}, {rank - 1}], but got {dim})", IndexError
         )
     return int(dim) % rank
 
 
-def check_index_dtype(name: str, index: Operand | torch.Tensor, error: type[Exception] = RuntimeError) -> None:
-    if index.dtype not in INDEX_DTYPES:
-        raise rejected(error(f"{name}(): Expected dtype int32/int64 for index, but got {index.dtype}"))
-
-
-def check_long_index(name: str, index: Operand, error: type[Exception] = RuntimeError) -> None:
-    if index.dtype != torch.int64:
-        raise rejected(error(f"{name}(): Expected dtype int64 for index, but got {index.dtype}"))
+def check_index_dtype(name: str, index: Any, error: type[Exception] = RuntimeError, only_long: bool = False) -> None:
+    if index.dtype not in ((torch.int64,) if only_long else INDEX_DTYPES):
+        wanted = "int64" if only_long else "int32/int64"
+        raise rejected(f"{name}(): Expected dtype {wanted} for index, but got {index.dtype}", error)
 
 
 def check_indexable(name: str, inp: Operand, dim: int, index: Operand, error: type[Exception] = RuntimeError) -> None:
     if index.numel and inp.shape and not inp.shape[dim]:
         would_assert = is_gpu(inp) and inp.shape.count(0) == 1  # with nothing to do, PyTorch may accept the call
         message = f"{name}(): every index is out of bounds for dimension {dim} with size 0"
-        raise (final if would_assert else rejected)(error(message))
+        raise (final if would_assert else rejected)(message, error)
 
 
 def is_gpu(operand: Operand) -> bool:

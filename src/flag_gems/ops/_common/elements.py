@@ -10,9 +10,7 @@ from .checks import check_index_dtype, check_indexable
 def check_elements(name: str, inp: Operand, dim: int, index: Operand, src: Operand | None = None) -> None:
     """`dim` is already wrapped. As in PyTorch, an empty index passes whatever its shape and dtype."""
     if src is not None and src.dtype != inp.dtype:
-        raise rejected(
-            RuntimeError(f"{name}(): Expected self.dtype to be equal to src.dtype, got {inp.dtype} and {src.dtype}")
-        )
+        raise rejected(f"{name}(): Expected self.dtype to be equal to src.dtype, got {inp.dtype} and {src.dtype}")
     if index.numel == 0:
         return
     check_index_dtype(name, index)
@@ -23,19 +21,15 @@ def check_elements(name: str, inp: Operand, dim: int, index: Operand, src: Opera
         limits = other.at_least_1d().shape
         if len(limits) != len(sizes):
             raise rejected(
-                RuntimeError(
-                    f"{name}(): Index tensor must have the same number of dimensions as {role} tensor, "
-                    f"got {list(index.shape)} and {list(other.shape)}"
-                )
+                f"{name}(): Index tensor must have the same number of dimensions as {role} tensor, "
+                f"got {list(index.shape)} and {list(other.shape)}"
             )
         for axis, (size, limit) in enumerate(zip(sizes, limits, strict=True)):
             if size > limit and axis != free_dim:
                 exception = "" if free_dim is None else f" apart from dimension {dim}"
                 raise rejected(
-                    RuntimeError(
-                        f"{name}(): Size does not match at dimension {axis}: expected index {list(index.shape)} "
-                        f"to be no larger than {role} {list(other.shape)}{exception}"
-                    )
+                    f"{name}(): Size does not match at dimension {axis}: expected index {list(index.shape)} "
+                    f"to be no larger than {role} {list(other.shape)}{exception}"
                 )
     check_indexable(name, inp, dim, index)
 

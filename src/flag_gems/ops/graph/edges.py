@@ -6,13 +6,12 @@ each end of the edges. An element then counts only where the two ends agree.
 
 import torch
 
-from ...kernels.common.access import Access, Axis, Index
 from ...kernels.common.ties import Side
 from ...kernels.gather.row_dots import plan_row_dots
 from ...kernels.scatter.edge_reduce import Edges, plan_edge_reduce
 from ...kernels.sort.choice import plan_sort
 from ...kernels.sort.reuse import plan_sort_again
-from ...kernels.sort.rows import Rows, Sorted
+from ...kernels.sort.rows import Rows, Sorted, rows_of_index
 from ...runtime.executor import planner
 from ...runtime.fallback import UnsupportedError
 from ...runtime.operand import Operand
@@ -93,10 +92,8 @@ def check_counts(*counts: int) -> None:
 
 
 def rows_of(name: str, index: Operand, bound: int) -> Rows:
-    """Their keys are the index itself."""
-    table, edges = Operand((bound,), (1,), index.pointer), Axis(index.numel, 0, 0, index.strides)
-    check_indexable(name, table, 0, index)
-    return Rows.of(Access(table, None, (edges,), (Index(index.pointer, bound, 1),), vectorizes=False))
+    check_indexable(name, Operand((bound,), (1,), index.pointer), 0, index)
+    return rows_of_index(index, bound)
 
 
 def _matrix(features: Operand) -> Operand:

@@ -81,7 +81,7 @@ def _destination(
 
 def check_destination(name: str, shape: tuple[int, ...], out: Operand, like: Operand) -> None:
     if name.endswith("_") and out.shape != shape:
-        raise rejected(RuntimeError(f"{name}(): self of shape {list(out.shape)} cannot hold a {list(shape)} product"))
+        raise rejected(f"{name}(): self of shape {list(out.shape)} cannot hold a {list(shape)} product")
     check_out(name, out, like)
 
 
@@ -97,11 +97,11 @@ def pattern_of(name: str, sparse: SparseOperand) -> Pattern:
         rows, columns = counts if sparse.layout == torch.sparse_bsr else counts[::-1]
         if (covered, offsets.shape, offsets.dtype) == (sparse.shape, (*batch, rows + 1), indices.dtype):
             if indices.shape[-1] and not rows * columns:
-                raise rejected(RuntimeError(f"{name}(): every block is out of bounds for shape {list(covered)}"))
+                raise rejected(f"{name}(): every block is out of bounds for shape {list(covered)}")
             lists = as_contiguous(offsets).pointer, as_contiguous(indices).pointer
             return Pattern(math.prod(batch), rows, columns, indices.shape[-1], *lists)
     parts = ", ".join(f"{list(part.shape)} of {part.dtype}" for part in sparse.parts)
-    raise rejected(RuntimeError(f"{name}(): {parts} do not make a block-sparse tensor of shape {list(sparse.shape)}"))
+    raise rejected(f"{name}(): {parts} do not make a block-sparse tensor of shape {list(sparse.shape)}")
 
 
 def _expanded(operand: Operand, shape: Sequence[int]) -> Operand:

@@ -20,7 +20,7 @@ from ...runtime.fallback import UnsupportedError, final
 from ...runtime.operand import Operand, SparseOperand, dense_strides
 from ...runtime.plan import Int64
 from ...runtime.scalars import Number
-from ...runtime.tracing import as_contiguous, copied, expanded_copy, invoke, new, reshaped, scalar_bits, zeroed
+from ...runtime.tracing import as_contiguous, copied, expanded_copy, filled, invoke, new, reshaped, scalar_bits, zeroed
 from .._common.checks import INDEX_DTYPES, check_bias, check_factor_types, is_deterministic
 from .._common.combining import KINDS
 from ..graph.edges import check_counts
@@ -71,7 +71,7 @@ def element_product(
         offsets, indices, _ = sparse.parts
         if is_by_rows and indices.numel >= LONG_ROW * (offsets.numel - 1):
             if added:
-                invoke(aten.copy_.default, result, bias)
+                filled(result, added[0])
             outputs = BagResults(result.pointer, alpha=scale, bias=added and Bias(result.pointer, beta_bits))
             plan_bags(_as_bags(sparse, values), outputs)
         else:
@@ -88,7 +88,7 @@ def element_product(
 
 def _start_from(result: Operand, bias: Operand, beta: Int64 | None) -> Operand | None:
     """Writes beta * bias. If that rounds it, this returns the bias itself in the same layout, for the sums to use."""
-    invoke(aten.copy_.default, result, bias)
+    filled(result, bias)
     if beta is None:
         return None
     wide = computed_in(result.dtype)
@@ -160,7 +160,7 @@ def _check_factors(name: str, sparse: SparseOperand, dense: Operand, *others: Op
     fits = indices.shape and found == ((*batch, compressed + 1), batch, values.shape, indices.dtype)
     if not fits or indices.dtype not in INDEX_DTYPES or (indices.numel and 0 in sparse.shape):
         parts = ", ".join(f"{list(part.shape)} of {part.dtype}" for part in sparse.parts)
-        raise final(RuntimeError(f"{name}(): {parts} do not make a sparse matrix of shape {list(sparse.shape)}"))
+        raise final(f"{name}(): {parts} do not make a sparse matrix of shape {list(sparse.shape)}")
     check_counts(indices.numel, *sparse.shape[-2:])
 
 
@@ -204,6 +204,5 @@ def _as_rows(tensor: Operand, row_axes: list[int], shape: tuple[int, ...] | None
     # Rows that one axis numbers may lie any distance apart.
     fixed = [axis for axis, size in enumerate(shape) if [axis] != row_axes and size != 1]
     if tensor.shape != shape or any(tensor.strides[axis] != strides[axis] for axis in fixed):
-        source, tensor = tensor, new(shape, tensor.dtype, tensor.device, strides)
-        invoke(aten.copy_.default, tensor, source)
+        tensor = filled(new(shape, tensor.dtype, tensor.device, strides), tensor)
     return Operand((rows, width), (tensor.strides[row_axes[0]] if len(row_axes) == 1 else width, 1), tensor.pointer)

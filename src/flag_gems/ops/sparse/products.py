@@ -9,7 +9,7 @@ from ...runtime.executor import planner
 from ...runtime.fallback import UnsupportedError
 from ...runtime.operand import Operand
 from ...runtime.scalars import Number
-from ...runtime.tracing import invoke, mark_written
+from ...runtime.tracing import filled, mark_written
 from .._common.aliasing import resize
 from .bsr_products import Factor, block_product, check_destination
 from .csr_products import element_product
@@ -43,7 +43,7 @@ def multiply(
     if out and result is not out:
         if out.shape != result.shape:
             resize(out, result.shape)
-        invoke(torch.ops.aten.copy_.default, out, result)
+        filled(out, result)
     if out and name == "matmul":  # it skips the dispatcher's layer for in-place calls
         mark_written(out)
     return out or result

@@ -14,7 +14,7 @@ def product_shape(name: str, left: Shape, right: Shape) -> Shape:
     right = right[::-1] if name == "linear" else right
     batch = broadcast_shape(left[:-2], right[:-2])
     if batch is None or left[-1] != right[-2:][0]:
-        raise rejected(RuntimeError(f"{name}(): shapes {list(left)} and {list(right)} cannot be multiplied"))
+        raise rejected(f"{name}(): shapes {list(left)} and {list(right)} cannot be multiplied")
     return (*batch, *left[-2:-1], *right[1:][-1:])
 
 
@@ -30,7 +30,7 @@ def _check_ranks(name: str, left: Shape, right: Shape) -> None:
         wanted = "an input and a weight of at most two dimensions"
     else:
         return
-    raise rejected(RuntimeError(f"{name}(): expected {wanted}, but got shapes {list(left)} and {list(right)}"))
+    raise rejected(f"{name}(): expected {wanted}, but got shapes {list(left)} and {list(right)}")
 
 
 def check_sampled_shapes(name: str, sparse: Shape, left: Shape, right: Shape) -> None:
@@ -38,4 +38,4 @@ def check_sampled_shapes(name: str, sparse: Shape, left: Shape, right: Shape) ->
     batch = left[:-2]
     wanted = (*batch, sparse[-2], *left[-1:]), (*batch, *left[-1:], sparse[-1])
     if (left, right) != wanted or sparse[:-2] not in ((), batch):
-        raise rejected(RuntimeError(f"{name}(): {list(left)} @ {list(right)} is not {list(sparse)}"))
+        raise rejected(f"{name}(): {list(left)} @ {list(right)} is not {list(sparse)}")

@@ -24,6 +24,7 @@ from ..plan import Int64, TmaOperand, Variant, is_group, regrouped
 # The interpreter keeps the running program's id in a global.
 _one_at_a_time = threading.RLock()
 _patch_language, _patch_tensor_methods = interpreter._patch_lang, interpreter._patch_lang_tensor
+_convert = interpreter._implicit_cvt
 _launch, _reduce_or_scan = InterpretedFunction.run, interpreter.ReduceScanOpInterface.apply
 
 
@@ -72,7 +73,7 @@ def _argument(value: Any, kind: Any, integer: tl.dtype) -> Any:
     if isinstance(kind, torch.dtype):
         pointer = tl.pointer_type(getattr(tl, str(kind).removeprefix("torch.")))
         return tl.tensor(TensorHandle(np.array([value], np.uint64), pointer), pointer)
-    return interpreter._implicit_cvt(value) if type(kind) is TmaOperand else value
+    return _convert(value) if type(kind) is TmaOperand else value
 
 
 def _repairs() -> ExitStack:
@@ -81,7 +82,7 @@ def _repairs() -> ExitStack:
     stack.enter_context(mock.patch.dict(vars(interpreter_builder), _builder_methods(), options=options))
     stack.enter_context(mock.patch.object(interpreter.ReduceScanOpInterface, "apply", _reduce_or_scan_widely))
     patchers: Any = {"_patch_lang": functools.partial(_patch_once, {}), "_patch_lang_tensor": _patch_tensor_with_index}
-    stack.enter_context(mock.patch.multiple(interpreter, **patchers))
+    stack.enter_context(mock.patch.multiple(interpreter, **patchers, _implicit_cvt=_convert_or_unwrap))
     return stack
 
 
@@ -129,6 +130,11 @@ def _patch_tensor_with_index(tensor: Any, scope: Any) -> None:
     """NumPy 2.4 refuses int() of a one-element array, which Triton 3.6 needs for a loop's bound."""
     _patch_tensor_methods(tensor, scope)
     scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
+def _convert_or_unwrap(argument: Any) -> Any:
+    """The interpreter leaves a tuple's constexpr wrapped, and its sum with a tensor would be no tensor."""
+    return argument.value if type(argument) is tl.constexpr else _convert(argument)
 
 
 def _assert(condition: TensorHandle, message: str) -> None:

@@ -14,29 +14,25 @@ import triton.language as tl
 
 
 @triton.jit
+def _ptx(CODE: tl.constexpr, CONSTRAINTS: tl.constexpr, operands: tl.tuple) -> tl.tensor:  # pragma: no cover - PTX
+    return tl.inline_asm_elementwise(CODE, CONSTRAINTS, operands, tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def base(size: tl.tensor) -> tl.tensor:  # pragma: no cover - PTX
     """The address of the `size` bytes that the launcher appended."""
-    end = tl.inline_asm_elementwise(
-        "{ .reg .b32 total; mov.u32 $0, global_smem; mov.u32 total, %dynamic_smem_size; add.u32 $0, $0, total; }",
-        "=r",
-        [],
-        tl.int32,
-        is_pure=True,
-        pack=1,
-    )
+    END: tl.constexpr = "mov.u32 $0, global_smem; mov.u32 total, %dynamic_smem_size; add.u32 $0, $0, total;"
+    end = tl.inline_asm_elementwise("{ .reg .b32 total; " + END + " }", "=r", [], tl.int32, is_pure=True, pack=1)
     return end - size.to(tl.int32)
 
 
 @triton.jit
 def clear_four(shared: tl.tensor, slots: tl.tensor, mask: tl.tensor) -> None:  # pragma: no cover - PTX
     """Zeroes four slots from each of `slots`, which are multiples of four."""
-    tl.inline_asm_elementwise(
+    _ptx(
         "{ .reg .pred on; setp.ne.b32 on, $2, 0; @on st.shared.v4.b32 [$1], {0, 0, 0, 0}; }",
         "=r,r,r",
         [shared + 4 * slots.to(tl.int32), mask.to(tl.int32)],
-        tl.int32,
-        is_pure=False,
-        pack=1,
     )
 
 
@@ -162,25 +158,22 @@ def add(
     operands = [tl.where(mask, shared + addends.dtype.primitive_bitwidth // 8 * slots.to(tl.int32), -1), addends]
     of_floats = [operands[0], addends, contended.to(tl.int32)]
     if addends.dtype == tl.float32:
-        tl.inline_asm_elementwise(ADD_FP32, "=r,r,f,r", of_floats, tl.int32, False, 1)
+        _ptx(ADD_FP32, "=r,r,f,r", of_floats)
     elif addends.dtype == tl.float64:
-        tl.inline_asm_elementwise(ADD_FP64, "=r,r,d,r", of_floats, tl.int32, False, 1)
+        _ptx(ADD_FP64, "=r,r,d,r", of_floats)
     elif addends.dtype == tl.int32:
-        tl.inline_asm_elementwise(ADD_INT32, "=r,r,r", operands, tl.int32, False, 1)
+        _ptx(ADD_INT32, "=r,r,r", operands)
     else:
-        tl.inline_asm_elementwise(ADD_INT64, "=r,r,l", operands, tl.int32, False, 1)
+        _ptx(ADD_INT64, "=r,r,l", operands)
 
 
 @triton.jit
 def keep_largest(shared: tl.tensor, slots: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:  # pragma: no cover
     """shared[slots] = max(itself, values), atomically, for int32."""
-    tl.inline_asm_elementwise(
+    _ptx(
         "{ .reg .pred on; setp.ge.s32 on, $1, 0; @on red.shared.max.s32 [$1], $2; }",
         "=r,r,r",
         [tl.where(mask, shared + 4 * slots.to(tl.int32), -1), values],
-        tl.int32,
-        is_pure=False,
-        pack=1,
     )
 
 
@@ -225,14 +218,12 @@ def _load_four(addresses: tl.tensor) -> tl.tuple:  # pragma: no cover - PTX
 
 @triton.jit
 def load_int(shared: tl.tensor, slots: tl.tensor) -> tl.tensor:  # pragma: no cover - PTX
-    return tl.inline_asm_elementwise(
-        "ld.volatile.shared.b32 $0, [$1];", "=r,r", [shared + 4 * slots], tl.int32, False, 1
-    )
+    return _ptx("ld.volatile.shared.b32 $0, [$1];", "=r,r", [shared + 4 * slots])
 
 
 @triton.jit
 def store_int(shared: tl.tensor, slots: tl.tensor, values: tl.tensor) -> None:  # pragma: no cover - PTX
-    tl.inline_asm_elementwise("st.shared.b32 [$1], $2;", "=r,r,r", [shared + 4 * slots, values], tl.int32, False, 1)
+    _ptx("st.shared.b32 [$1], $2;", "=r,r,r", [shared + 4 * slots, values])
 
 
 @triton.jit
@@ -240,13 +231,10 @@ def exchange(
     shared: tl.tensor, slots: tl.tensor, values: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:  # pragma: no cover - PTX
     """Stores the values, and returns what each replaced."""
-    return tl.inline_asm_elementwise(
+    return _ptx(
         "{ .reg .pred on; setp.ge.s32 on, $1, 0; mov.b32 $0, 0; @on atom.shared.exch.b32 $0, [$1], $2; }",
         "=&r,r,r",
         [tl.where(mask, shared + 4 * slots, -1), values],
-        tl.int32,
-        is_pure=False,
-        pack=1,
     )
 
 
@@ -289,13 +277,13 @@ def insert(
 @triton.jit
 def increment(shared: tl.tensor, slots: tl.tensor) -> None:  # pragma: no cover - PTX
     """shared[slots] += 1, atomically."""
-    tl.inline_asm_elementwise("red.shared.add.u32 [$1], 1;", "=r,r", [shared + 4 * slots], tl.int32, False, 1)
+    _ptx("red.shared.add.u32 [$1], 1;", "=r,r", [shared + 4 * slots])
 
 
 @triton.jit
 def thread_ids(THREADS: tl.constexpr) -> tl.tensor:  # pragma: no cover - PTX
     """Each thread's own number, however Triton lays out the tensor."""
-    return tl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r,r", [tl.arange(0, THREADS)], tl.int32, False, 1)
+    return _ptx("mov.u32 $0, %tid.x;", "=r,r", [tl.arange(0, THREADS)])
 
 
 @triton.jit
@@ -306,7 +294,7 @@ def take_turns(shared: tl.tensor, slots: tl.tensor, BITS: tl.constexpr) -> tl.te
     """
     peers = tl.full(slots.shape, -1, tl.int32)
     for bit in tl.static_range(BITS):
-        peers = tl.inline_asm_elementwise(
+        peers = _ptx(
             """{
             .reg .pred set;
             .reg .b32 alike;
@@ -317,11 +305,8 @@ def take_turns(shared: tl.tensor, slots: tl.tensor, BITS: tl.constexpr) -> tl.te
             }""",
             "=r,r,r",
             [peers, slots & (1 << bit)],
-            tl.int32,
-            is_pure=False,
-            pack=1,
         )
-    return tl.inline_asm_elementwise(
+    return _ptx(
         """{
         .reg .pred last;
         .reg .b32 lanes, turn, next;
@@ -341,7 +326,4 @@ def take_turns(shared: tl.tensor, slots: tl.tensor, BITS: tl.constexpr) -> tl.te
         }""",
         "=r,r,r",
         [shared + 4 * slots, peers],
-        tl.int32,
-        is_pure=False,
-        pack=1,
     )
