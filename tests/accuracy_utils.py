@@ -11,7 +11,7 @@ import torch
 
 import flag_gems
 
-from . import conftest
+from . import conftest, forked
 
 DEVICE = flag_gems.device
 FLOAT_DTYPES = [torch.float16, torch.float32, torch.bfloat16]
@@ -94,12 +94,20 @@ def assert_like_native(function, *arguments):
     return result
 
 
-def run_python(*arguments, script=None, check=True, cwd=ROOT, **environment):
-    """Runs a fresh interpreter. A variable that is None is removed from its environment."""
+def run_python(*arguments, script=None, check=True, cwd=ROOT, fresh=False, **environment):
+    """Runs a program in a process of its own. A variable that is None is removed from its environment.
+
+    One that depends on how Python starts or ends must be `fresh`.
+    """
     env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(ROOT)]), **environment}
     if script:
         arguments = ("-c", textwrap.dedent(script), *arguments)
     env = {name: value for name, value in env.items() if value is not None}
-    done = subprocess.run([sys.executable, *arguments], env=env, cwd=cwd, capture_output=True, text=True, timeout=900)
+    if fresh or DEVICE != "cpu" or "COVERAGE_PROCESS_CONFIG" in env:
+        done = subprocess.run(
+            [sys.executable, *arguments], env=env, cwd=cwd, capture_output=True, text=True, timeout=900
+        )
+    else:
+        done = forked.run(arguments, env, cwd, timeout=900)
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done

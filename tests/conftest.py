@@ -63,7 +63,13 @@ def pytest_configure(config):
     QUICK_MODE |= config.getoption("--quick") or config.getoption("--mode") == "quick"
     config.addinivalue_line("markers", "gpu: needs a GPU")
     config.addinivalue_line("markers", "sanitize: small tests that between them launch every kernel")
+    config.addinivalue_line("markers", "long: takes so long that it should start first")
     config.pluginmanager.register(markers)
+
+
+def pytest_collection_modifyitems(items):
+    """Other workers can then take the short tests, and all end together."""
+    items.sort(key=lambda item: not item.get_closest_marker("long"))
 
 
 def pytest_collection_finish():

@@ -20,7 +20,9 @@ if __name__ == "__main__":
 def test_a_script_runs_as_it_would_alone_and_is_reported(tmp_path, ending, status):
     (tmp_path / "neighbour.py").touch()
     (tmp_path / "train.py").write_text(SCRIPT + ending)
-    done = run_python("-m", "flag_gems", "run", str(tmp_path / "train.py"), "--help", "--", "a b", check=False)
+    done = run_python(
+        "-m", "flag_gems", "run", str(tmp_path / "train.py"), "--help", "--", "a b", check=False, fresh=True
+    )
     first, *_, last = done.stdout.splitlines()
     assert first == "[0, 1, 2] ['--help', '--', 'a b'] Saved"
     assert (last.split(), done.returncode) == (["take", "1", "0"], status)
@@ -50,6 +52,6 @@ threading.Thread(target=lambda: (threading.main_thread().join(), save("by a thre
 @pytest.mark.parametrize("is_folder", [False, True])
 def test_a_script_pickles_its_own_class_after_its_last_line(is_folder, tmp_path):
     (script := tmp_path / "__main__.py").write_text(LATE_SAVER)
-    run_python("-m", "flag_gems", "run", str(tmp_path if is_folder else script), str(tmp_path))
+    run_python("-m", "flag_gems", "run", str(tmp_path if is_folder else script), str(tmp_path), fresh=True)
     for name in "at exit", "by a thread":
         assert b"Saved" in (tmp_path / name).read_bytes()

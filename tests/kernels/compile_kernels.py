@@ -4,6 +4,7 @@ Compiling and interpreting cannot share a process, so test_compile.py runs this 
 """
 
 import argparse
+import collections
 import contextlib
 import functools
 import json
@@ -189,8 +190,8 @@ def assert_runs_once(kernel):
         assert elements % (32 * kernel.metadata.num_warps) == 0, kernel.name
 
 
-def main(name, dtypes, operators, wide):
-    target, compiled, known = TARGETS[name], [], set()
+def main(name, dtypes, operators, wide, most):
+    target, compiled, known, forms = TARGETS[name], [], set(), collections.defaultdict(set)
     triton.runtime.driver.set_active(AbsentDriver(target))
     is_nvidia = target.backend == "cuda"
     sizes = 132, 50 << 20, is_nvidia * (SHARED_BYTES[name] - 2048), is_nvidia, SHARED_BYTES[name], target.warp_size
@@ -198,7 +199,10 @@ def main(name, dtypes, operators, wide):
     device.INTERPRETER = device.Hardware(*sizes, is_hopper=name == "sm_90", **features)
 
     def compile_instead(step):
-        if step.variant.kernel.__name__ in known:
+        # What else kernels are specialised for seldom changes which of their branches compile.
+        branches = [kind for kind in step.variant.kinds if type(kind) is str and kind != step.arguments.get("OPERATOR")]
+        forms[form := (step.variant.kernel, compiler.has_descriptors(step.variant), *branches)].add(step.variant.kinds)
+        if step.variant.kernel.__name__ in known or len(forms[form]) > most:
             return lambda *arguments: None
         # One operator's name is as good as another's, and each would be compiled anew.
         named = zip(step.arguments, step.variant.kinds, strict=True)
@@ -254,4 +258,5 @@ if __name__ == "__main__":
     parser.add_argument("dtypes", nargs="*", default=["bfloat16", "float32", "float64", "int8", "bool"])
     parser.add_argument("--operators", nargs="*", help="only the samples of these")
     parser.add_argument("--wide", action="store_true", help="each kernel also with 64-bit offsets")
+    parser.add_argument("--most", type=int, default=999, help="variants of each kernel and method")
     main(**vars(parser.parse_args()))

@@ -44,10 +44,11 @@ def test_the_samples_compile(target, chosen_operators):
     assert compile_for(target, "bfloat16", "--wide", "--operators", *chosen_operators)["kernels"]
 
 
+@pytest.mark.long
 @every_target
 def test_every_kernel_compiles(target):
     in_ci = ["bfloat16"]  # which has the most kernels and special cases
-    in_ci += ["float32", "int8", "bool", "--wide"] * (target == "sm_90")
+    in_ci += ["float32", "int8", "bool", "--wide", "--most=3"] if target == "sm_90" else ["--most=1"]
     found = compile_for(target, *(["--wide"] if ALL_SAMPLES else in_ci))
     need_smem = "radix_sort.py", "reuse.py", "key_scan.py", "private_sums.py"
     nvidia_only = need_smem if target == "gfx942" else ()

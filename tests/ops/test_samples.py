@@ -31,7 +31,7 @@ def assert_agree(name, found, expected):
     ids=str,
 )
 def test_results(name, dtype):
-    for shape in ((1,), (5, 7), (3, 2, 4), (130, 67)):
+    for shape in ((1,), (5, 7), (3, 2, 4), (130, 67) if ALL_SAMPLES or dtype == torch.float32 else (34, 19)):
         for sample in calls_of(name, shape, dtype):
             for relay in (torch.clone, with_axes_reversed_in_memory):
                 ours, native = sample.map(relay), sample.map(relay)

@@ -5,7 +5,6 @@ Registrations can outlive a context, so test_composites.py runs each side in a f
 
 import contextlib
 import json
-import sys
 
 import pytest
 import torch
@@ -15,6 +14,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import flag_gems
+from flag_gems.runtime import cpp_executor
 
 from ..accuracy_utils import DEVICE, data
 
@@ -99,7 +99,16 @@ USES = {
 if torch.backends.mkldnn.is_available():
     USES["mkldnn"] = lambda x, w: functional.linear(x.cpu().to_mkldnn(), w.cpu()).to_dense()
 
-if __name__ == "__main__":
+
+def results():
     torch.manual_seed(0)
-    with flag_gems.use_gems(strict=True) if sys.argv[1] == "on" else contextlib.nullcontext():
-        print(json.dumps({name: repr(use(data((2, 3, 4)), data((4, 4)))) for name, use in USES.items()}))
+    torch.compiler.reset()
+    return json.dumps({name: repr(use(data((2, 3, 4)), data((4, 4)))) for name, use in USES.items()})
+
+
+if __name__ == "__main__":
+    print(results())
+    cpp_executor.load(patience=600)
+    with flag_gems.use_gems(strict=True):
+        print(results())
+    print(results())  # the C++ executor's entries stay after a context

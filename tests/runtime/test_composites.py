@@ -13,9 +13,9 @@ from .dense_products import Trace
 
 
 def test_dense_products_are_untouched():
-    runs = [run_python("-m", "tests.runtime.dense_products", side, **UNMEASURED) for side in ("on", "off")]
-    ours, native = [done.stdout.splitlines()[-1] for done in runs]
-    assert json.loads(ours) == json.loads(native)
+    lines = run_python("-m", "tests.runtime.dense_products", **UNMEASURED).stdout.splitlines()
+    before, inside, after = map(json.loads, lines[-3:])
+    assert before == inside == after
 
 
 def test_a_plain_dense_product_runs_no_python():

@@ -44,12 +44,18 @@ def python_calls(replan):
 @for_overloads(lambda row: row.is_planned)
 def test_every_row_runs_new_sizes_without_python(row, deterministic, python_calls):
     (call, operands), name = call_and_operands(row), row.name
-    expected = call(*operands(14, seed=1))
+
+    def longer():
+        """A lone value on the host stays, since plans tell 0, 1 and negative ones apart."""
+        pairs = zip(operands(10), operands(14, seed=1), strict=True)
+        return [first if getattr(first, "ndim", None) == 0 else second for first, second in pairs]
+
+    expected = call(*longer())
     with determinism(deterministic), flag_gems.use_gems(include=[name], strict=True) as gems:
         call(*operands(10))
         assert python_calls
         python_calls.clear()
-        found = call(*operands(14, seed=1))
+        found = call(*longer())
     assert not python_calls
     assert gems.report() == {name: {"gems": 2, "native": 0, "reasons": {}}}
     row.assert_agrees(found, expected)
@@ -269,7 +275,7 @@ def test_calls_work_while_python_ends():
         flag_gems.enable()
         Late.cycle = Late()
     """
-    assert run_python(script=script).stdout.splitlines() == ["[1, 2]"] * 2
+    assert run_python(script=script, fresh=True).stdout.splitlines() == ["[1, 2]"] * 2
 
 
 def test_torchscript_keeps_its_own_values_on_the_stack():

@@ -226,7 +226,9 @@ def test_without_a_gpu_or_the_interpreter_it_warns_once_and_leaves_native_alone(
         assert flag_gems.gather(torch.ones(2), 0, torch.tensor([1])) == 1
         assert gems.report() == {}
     """
-    done = run_python(script=script, TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES="", PYTHONWARNINGS="always")
+    done = run_python(
+        script=script, TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES="", PYTHONWARNINGS="always", fresh=True
+    )
     assert done.stderr.count("TRITON_INTERPRET=1 was not set") == 1
 
 

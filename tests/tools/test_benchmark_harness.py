@@ -134,6 +134,7 @@ def test_a_case_is_labelled_after_the_parameters_that_make_it():
     assert label == "take, 10 rows, index shape 2x3, 90% empty, skewed, not shuffled"
 
 
+@pytest.mark.long
 def test_without_a_gpu_every_benchmark_checks_its_small_cases():
     no_gpu = {"TRITON_INTERPRET": None, "CUDA_VISIBLE_DEVICES": ""}
     options = "-p", "no:cacheprovider", "--dtypes=float32", "--dtypes=bfloat16"
@@ -168,7 +169,19 @@ def test_a_wrong_result_is_not_timed(bench, is_model):
         bench.run("gather", lambda dtype: case, [()], small=[()])
 
 
-@pytest.mark.parametrize("content", ["gather: [", "gather: [[1, 2]]", "", "gather: {shapes: [a]}"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        "gather: [",
+        "gather: [[1, 2]]",
+        "",
+        "gather: {shapes: [a]}",
+        'gather: {shapes: ["128", "256"]}',
+        "[" * 5000,
+        "#" * 2**20,
+    ],
+    ids=lambda content: content[:40],
+)
 def test_a_broken_shape_file_is_named(tmp_path, content):
     (tmp_path / "shapes.yaml").write_text(content)
     with pytest.raises(pytest.UsageError, match=r"shapes\.yaml"):

@@ -23,6 +23,7 @@ def run_tool(folder, *arguments, **options):
     return run_python(*arguments, cwd=folder, PYTHONPATH=str(folder / "src"), **UNMEASURED, **options)
 
 
+@pytest.mark.long
 @needs_git
 @pytest.mark.skipif("masked_fill" in NAMES, reason="the example must become another operator")
 @pytest.mark.skipif(ON_GPU, reason="the gate runs in the interpreter")

@@ -271,3 +271,13 @@ def test_the_manuals_plot_follows_from_its_record():
 def test_break_even_is_interpolated():
     assert sweeps.break_even([(0, 2.0), (50, 1.5), (90, 0.5)]) == 70
     assert sweeps.break_even([(0, 2.0), (50, 1.5)]) is None
+
+
+def test_a_label_that_looks_like_a_marker_stays_text(report, tmp_path):
+    (page := tmp_path / "page.md").write_text("<!-- after.json: gather, float16 -->\n<!-- end -->\nkept\n")
+    hostile, pages = record(row(0.2) | {"label": "a\n<!-- end --> b"}), []
+    for _ in range(2):
+        assert report(hostile, None, "--update", page) == (0, "", "")
+        pages.append(page.read_text())
+    assert pages[0] == pages[1]
+    assert cells(pages[0])[2][0] == "`a <!-- end --> b`"

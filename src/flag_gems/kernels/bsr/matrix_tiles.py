@@ -30,7 +30,8 @@ def tile_places(base: tl.tensor, down: tl.tuple, across: tl.tuple, RUN: tl.tuple
 
     `down` has the offsets of its rows and which of them are live, and `across` the same of its columns.
     """
-    (rows, live_rows), (columns, live_columns) = down, across
+    rows, live_rows = down
+    columns, live_columns = across
     if RUN.down:
         offsets, mask = columns[:, None] + rows[None, :], live_columns[:, None] & live_rows[None, :]
     else:

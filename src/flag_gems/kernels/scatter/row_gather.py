@@ -51,7 +51,8 @@ def gather_rows(
     `place` has the rows' numbers, their keys, the table's width and the columns in vectors.
     """
     via, divisors, weights, heads, ties = gather
-    (rows, row_stride), (row, key, width, column) = source, place
+    rows, row_stride = source
+    row, key, width, column = place
     number = tl.load(via + row, mask=mask, other=0).to(row.dtype)
     mask &= (number >= 0) & (number < rows)
     weight = row if heads is None else row * heads[0] + column // heads[1]

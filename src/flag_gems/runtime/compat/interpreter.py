@@ -71,7 +71,7 @@ def _argument(value: Any, kind: Any, integer: tl.dtype) -> Any:
         dtype = integer if kind is int else tl.int64
         return tl.tensor(TensorHandle(np.array([value], dtype.name), dtype), dtype)
     if isinstance(kind, torch.dtype):
-        pointer = tl.pointer_type(getattr(tl, str(kind).removeprefix("torch.")))
+        pointer = tl.pointer_type(tl.int1 if kind == torch.bool else getattr(tl, str(kind).removeprefix("torch.")))
         return tl.tensor(TensorHandle(np.array([value], np.uint64), pointer), pointer)
     return _convert(value) if type(kind) is TmaOperand else value
 
