@@ -1,5 +1,7 @@
 """Every sample of each dense operator, against PyTorch: results, strides, the arguments afterwards, and gradients."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -20,8 +22,8 @@ def with_axes_reversed_in_memory(tensor):
 
 def assert_agree(name, found, expected):
     for ours, native in zip(found, expected, strict=True):
-        assert_same_strides(ours, native)
-        assert agrees(name, ours, native), f"{ours} is not {native}, within the tolerance in the traits of its samples"
+        message = f"{ours} is not {native}, within the tolerance in the traits of its samples"
+        assert agrees(name, ours.cpu(), native.cpu()), message
 
 
 @pytest.mark.sanitize
@@ -33,13 +35,18 @@ def assert_agree(name, found, expected):
 def test_results(name, dtype):
     for shape in ((1,), (5, 7), (3, 2, 4), (130, 67) if ALL_SAMPLES or dtype == torch.float32 else (34, 19)):
         for sample in calls_of(name, shape, dtype):
+            # On a GPU, PyTorch lacks some dtypes, and its embedding_renorm_ is wrong for a transposed table.
+            reference = sample.map(lambda tensor: tensor.to("cpu", copy=True))
+            expected = [reference.run(), *reference.tensors]
             for relay in (torch.clone, with_axes_reversed_in_memory):
                 ours, native = sample.map(relay), sample.map(relay)
-                expected = native.run()
                 with flag_gems.use_gems(strict=True) as gems:
-                    found = ours.run()
+                    found = [ours.run(), *ours.tensors]
                 assert name in gems.report()
-                assert_agree(name, [found, *ours.tensors], [expected, *native.tensors])
+                assert_agree(name, found, expected)
+                with contextlib.suppress(NotImplementedError):
+                    for mine, theirs in zip(found, [native.run(), *native.tensors], strict=True):
+                        assert_same_strides(mine, theirs)
 
 
 @pytest.mark.parametrize("name", [name for name in DENSE_NAMES if traits_of(name).is_differentiable])
@@ -60,5 +67,7 @@ def test_gradients(name):
         with flag_gems.use_gems(strict=True):
             found = gradients(sample)
         assert_agree(name, found, expected)
+        for ours, native in zip(found, expected, strict=True):
+            assert_same_strides(ours, native)
         compared += 1
     assert compared, "if it has no derivative, give its samples `@traits(is_differentiable=False)`"

@@ -109,6 +109,6 @@ def results():
 if __name__ == "__main__":
     print(results())
     cpp_executor.load(patience=600)
-    with flag_gems.use_gems(strict=True):
+    with flag_gems.use_gems(exclude=["coalesce"], strict=True):
         print(results())
     print(results())  # the C++ executor's entries stay after a context

@@ -234,7 +234,8 @@ def test_an_index_out_of_range_is_an_assert(call):
             eval(call, vars(file_of(name)), {"x": data((2,)), "index": torch.tensor([0, 2])})
         return
     script = f"""
-        from upstream.{name} import *
+        import torch
+        from upstream.{name} import {name}
         x, index = torch.ones(2, device="cuda"), torch.tensor([0, 2], device="cuda")
         {call}
         torch.cuda.synchronize()
