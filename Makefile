@@ -57,9 +57,10 @@ export:
 	@: "$(NEED_OP)" && { [ -n "$$INTO" ] || OUT="$${OUT:-build/export/$$OP}"; } && \
 	$(call with,test) tools/export_op.py "$$OP" $${INTO:+--into "$$INTO"} $${OUT:+--out "$$OUT"} $(ARGS)
 
-# Rewrites the manual's generated tables and its plot.
+# Rewrites the manual's generated tables and its plots.
 figures:
 	@$(call with,test) tools/operator_table.py
+	@$(call with,test) tools/job_table.py
 	@for record in docs/records/*.json; do $(call with,test) tools/pr_report.py "$$record" --update docs/performance.md || exit; done
 	@$(call with,test) tools/pr_report.py docs/records/bsr.json --only "bsr @ dense" --plot docs/bsr.svg >/dev/null
 

@@ -51,7 +51,12 @@ def training(task, note):
 def with_new_lengths(task, typical, note):
     """Each step has a number of indices that no earlier one had, within a tenth of `typical`."""
     lengths = range(typical * 9 // 10, typical * 11 // 10)
-    return replace(training(task, note), series=Series(task.new_batch, lengths, calls_a_round=8))
+
+    def in_series(case):
+        forms = {name: in_series(form) for name, form in case.forms.items()}
+        return replace(case, series=Series(task.new_batch, lengths, calls_a_round=8), forms=forms)
+
+    return in_series(training(task, note))
 
 
 def run_graph_network(bench, kind, title, has_forms=True, form=None):
@@ -63,11 +68,6 @@ def run_graph_network(bench, kind, title, has_forms=True, form=None):
         return training(task if has_forms else replace(task, forms={}), f"{nodes} nodes, {edges} edges, width {width}")
 
     bench.run(kind, case, {torch.float32: [(*GRAPH, 128)]}, small=[(8, 12, 4)], mode="operator", title=title)
-
-
-@pytest.mark.parametrize("kind", ["GCN", "GraphSAGE", "GAT"])
-def test_graph_network(bench, kind):
-    run_graph_network(bench, kind, f"{kind} training")
 
 
 @pytest.mark.parametrize(
@@ -104,23 +104,15 @@ def test_recommender(bench):
     bench.run("DLRM", case, specs, small=[(2, 9, 4, 3, 2)], mode="operator", title="DLRM training")
 
 
-def run_recommender_with_new_lengths(bench, sizes, title, optimizer=None):
+@pytest.mark.parametrize("optimizer", ["SGD", "Adagrad", "SparseAdam"])
+def test_recommender_with_sparse_gradients(bench, optimizer):
     def case(dtype, tables, rows, width, batch, bag_length):
         note = f"{tables} tables of {rows}x{width}, {batch} bags of about {bag_length}"
         task = models.recommender(tables, rows, width, batch, bag_length, optimizer)
         return with_new_lengths(task, batch * bag_length, note)
 
-    bench.run("DLRM", case, {torch.float32: sizes}, small=[(2, 9, 4, 3, 2)], mode="operator", title=title)
-
-
-def test_recommender_with_new_lengths(bench):
-    run_recommender_with_new_lengths(bench, [(26, 200_000, 128, 2048, 20)], "DLRM, new lengths")
-
-
-@pytest.mark.parametrize("optimizer", ["SGD", "Adagrad", "SparseAdam"])
-def test_recommender_with_sparse_gradients(bench, optimizer):
-    sizes = [(4, 1_000_000, 128, 16_384, 20), (8, 100_000, 16, 2048, 20)]
-    run_recommender_with_new_lengths(bench, sizes, f"DLRM with {optimizer}", optimizer)
+    specs = {torch.float32: [(4, 1_000_000, 128, 16_384, 20), (8, 100_000, 16, 2048, 20)]}
+    bench.run("DLRM", case, specs, small=[(2, 9, 4, 3, 2)], mode="operator", title=f"DLRM with {optimizer}")
 
 
 def decoding(task, vocabulary, batch, length, note):
@@ -129,8 +121,7 @@ def decoding(task, vocabulary, batch, length, note):
     return ModelCase(lambda: [model.generate(prompt, **search)], note=f"{note}, 4 beams")
 
 
-@pytest.mark.parametrize("work", ["training", "decoding"])
-@pytest.mark.parametrize("kind", LANGUAGE_MODELS)
+@pytest.mark.parametrize(("kind", "work"), [("gpt2", "decoding"), ("mixtral", "training"), ("mixtral", "decoding")])
 def test_language_model(bench, kind, work):
     def case(dtype, vocabulary, width, layers, batch, length):
         task = models.language_model(kind, vocabulary, width, layers, batch, length, dtype)

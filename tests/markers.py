@@ -81,6 +81,6 @@ def _notice_missing_markers(request):
     before = counts.totals()
     yield
     if request.node.path.parent == OPERATOR_TESTS:
-        ran = {outcome[0].lstrip("_") for outcome, count in counts.totals().items() if count != before.get(outcome, 0)}
+        ran = {outcome[0].lstrip("_") for outcome in counts.by_outcome(counts.totals() - before)}
         if ran and MODULES.keys().isdisjoint(mark.name for mark in request.node.iter_markers()):
             warnings.warn(f"{request.node.originalname} lacks a marker of {', '.join(sorted(ran))}", stacklevel=1)

@@ -15,11 +15,11 @@ VENV_PYTHON = ROOT / ".venv" / "bin" / "python"
 
 PINNED_PYTHONS = (3, 10), (3, 14)  # those for which all of constraints.txt has wheels
 
-RUN = ["torch", "triton", "numpy", "yaml", "tabulate"]
+RUN = ["torch", "triton", "numpy", "yaml", "tabulate", "tqdm"]
 TEST = [  # a module of each package in pyproject.toml's `test` extra
     *("pytest", "pytest_cov", "xdist", "hypothesis", "expecttest", "coverage", "diff_cover"),
-    *("transformers", "safetensors", "torch_geometric", "tqdm", "matplotlib"),
-    *("ruff", "mypy", "black", "isort", "yaml-stubs", "tabulate-stubs"),
+    *("transformers", "safetensors", "torch_geometric", "matplotlib"),
+    *("ruff", "mypy", "black", "isort", "yaml-stubs", "tabulate-stubs", "tqdm-stubs"),
 ]
 MODULES = {"run": RUN, "test": [*RUN, *TEST]}
 

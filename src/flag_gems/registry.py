@@ -47,7 +47,7 @@ DENSE = (torch.strided,)
 
 class Row(NamedTuple):
     name: str  # by which filters turn it on and reports count it
-    function: Any = None  # an adapter to another library has none
+    function: Any = None  # an adapter to another library has none, and nor has an operator of our own
     overload_names: str = "default"
     keys: tuple[str, ...] = BACKEND
     # Whether the function only passes its arguments to planners, so that the C++ executor can run it without Python.
@@ -58,6 +58,7 @@ class Row(NamedTuple):
     # If given, only contexts reach it, and excluding one of these turns it off too.
     follows: tuple[str, ...] = ()
     is_repair: bool = False  # of a call that PyTorch gets wrong; it is not counted
+    is_own: bool = False  # it needs no context, so it is on unless one excludes it
 
     @property
     def overloads(self) -> list[str]:
@@ -69,7 +70,7 @@ class Row(NamedTuple):
     @property
     def is_public(self) -> bool:
         """Whether it has a function in `flag_gems`, and samples."""
-        return not (self.follows or self.is_repair)
+        return not (self.follows or self.is_repair or self.is_own)
 
     @property
     def implementation(self) -> Callable[..., Any]:
@@ -136,10 +137,13 @@ REGISTRY = (
     # A cast to a sparse layout reaches the sparse key.
     Row("mm", dense_gradient_of_a_cast, keys=SPARSE, layouts=DENSE, aten_name="_to_copy", is_repair=True),
     Row("mm", gradient_in_stored_order, keys=SPARSE, layouts=DENSE, aten_name="sparse_mask", is_repair=True),
-    Row("torch_compile", follows=("index", "_index_put_impl_", "scatter_add")),
-    Row("torch_geometric", follows=("index_select", "scatter_add_", "scatter_reduce_")),
+    Row("gather_reduce", is_own=True),
+    Row("block_sparse_linear", is_own=True),
+    Row("torch_compile", follows=("index", "_index_put_impl_", "scatter_add", "gather_reduce")),
+    Row("torch_geometric", follows=("index_select", "scatter_add_", "scatter_reduce_", "gather_reduce")),
 )
 
 PUBLIC = {row.name: row for row in REGISTRY if row.is_public}
 NAMES = tuple(PUBLIC)
 ALL_NAMES = tuple(dict.fromkeys(row.name for row in REGISTRY))
+OWN_NAMES = frozenset(row.name for row in REGISTRY if row.is_own)

@@ -208,7 +208,7 @@ def factors(shape: Shape, dtype: torch.dtype, device: str, *batch: int) -> tuple
 
 @traits(dtypes=FLOATS)
 def mm_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
-    """`torch.mm` with a [block-sparse](block-sparse.md) factor"""
+    """`torch.mm` with a [block-sparse](sparse-products.md#block-sparse-matrices) factor"""
     yield factors(shape, dtype, device)
 
 

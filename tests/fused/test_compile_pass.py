@@ -20,12 +20,12 @@ from .graphs import written_out
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
-NODES, EDGES, FUSING_PAYS = 7, 41, rewriting.compiled_fusing_pays
+NODES, EDGES = 7, 41
 
 
 @pytest.fixture(autouse=True)
 def _any_size_is_fused(monkeypatch, tmp_path):
-    monkeypatch.setattr(rewriting, "compiled_fusing_pays", lambda *_: True)
+    monkeypatch.setattr(_thresholds, "INTERPRETED", True)
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     torch.compiler.reset()
     with torch._inductor.config.patch(compile_threads=1):  # a pool's threads would keep our entries in the dispatcher
@@ -250,7 +250,44 @@ def test_cuda_graphs():
     assert calls[-1] == counters["inductor"]["cudagraph_skips"] == 0  # a replay runs no Python
 
 
+def reasons_of(function, *given):
+    with flag_gems.use_gems(strict=True) as gems:
+        for _ in range(2):
+            function(*given)
+    row = gems.report()["torch_compile"]
+    assert row["gems"] + row["native"] == 2
+    return list(row["reasons"])
+
+
+@pytest.mark.parametrize(
+    ("function", "why"),
+    [
+        (layer, None),
+        (lambda x, w, e: x.sin(), "it has no sum"),
+        (lambda x, w, e: x.index_add(0, e[1], x[e[0]].sin()), "what it sums is not"),
+        (lambda x, w, e: x.index_add(0, (kept := e[1][e[0] > 1]), x[kept]), "depends on data"),
+    ],
+)
+@pytest.mark.parametrize("backend", ["inductor", "flag_gems"])
+def test_the_report_says_why_nothing_was_fused(function, why, backend, graphs):
+    reasons = reasons_of(torch.compile(function, fullgraph=True, backend=backend), *arguments())
+    assert [why in reason for reason in reasons] == [True] * bool(why)
+
+
+def test_the_reason_comes_back_with_a_cached_graph(monkeypatch):
+    monkeypatch.setattr(_thresholds, "INTERPRETED", False)
+    for hits in 0, 1:
+        counters.clear()
+        torch.compiler.reset()
+        (reason,) = reasons_of(torch.compile(layer), *arguments())
+        assert "rows of width 8. Nothing needs changing" in reason
+        assert counters["aot_autograd"]["autograd_cache_hit"] == hits
+
+
 def test_both_sides_of_the_choice_to_fuse(monkeypatch):
+    def pays(*sizes):
+        return not _thresholds.why_compiled_fusing_loses(*sizes, 4, None)
+
     monkeypatch.setattr(_thresholds, "INTERPRETED", False)
     monkeypatch.setattr(_thresholds, "hardware", lambda _: Hardware(2, 8 * 65 * 50, 0))
     least = 2 * _thresholds.TERMS_AN_SM // 64
@@ -260,9 +297,9 @@ def test_both_sides_of_the_choice_to_fuse(monkeypatch):
         ((10**6, 99, 60), (10**6, 99, 64)),
         ((10**6, 50, 65), (10**6, 51, 65)),
     ]:
-        assert [FUSING_PAYS(*sizes, 4, None) for sizes in (unfused, fused)] == [False, True]
+        assert [pays(*sizes) for sizes in (unfused, fused)] == [False, True]
     with determinism(True):
-        assert [FUSING_PAYS(_thresholds.LEAST_DETERMINISTIC_TERMS - k, 9, 1, 4, None) for k in (1, 0)] == [False, True]
+        assert [pays(_thresholds.LEAST_DETERMINISTIC_TERMS - k, 9, 1) for k in (1, 0)] == [False, True]
 
 
 def test_calls_by_name_trace_without_a_break():

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.autograd import DeviceType
 from torch.nn import functional
 
 import flag_gems
@@ -50,8 +51,11 @@ def test_the_sides_take_turns_and_each_operator_is_listed(step, capsys):
     )
     assert found.operators["gather_backward"][0].names == {"gather_backward", "scatter_add_"}
     assert all((cost.device_us > 0) == (DEVICE == "cuda") for costs in found.operators.values() for cost in costs)
-    assert "Speedup: 0.50 +- 0.00, slower" in str(found)
-    assert "take: 1 of a step's calls went to native, for torch.complex64 data" in str(found)
+    assert (0 < found.reach <= 1, 0 < found.busy < 1) == (DEVICE == "cuda",) * 2
+    verdict, _, *bars = str(found).splitlines()[:6]
+    assert verdict == "Slower: with flag_gems, this step runs 0.50 times as fast as PyTorch (+- 0.00)."
+    assert [line.count("#") for line in bars] == [20, 40, 40, 24]
+    assert "take: PyTorch ran 1 call. Reason: torch.complex64 data" in str(found)
     assert "round 4 of 4" in capsys.readouterr().err
 
 
@@ -66,7 +70,37 @@ def test_losers_are_named_with_what_to_exclude(speedup, losers):
     found = Comparison(Report(), Side(1, 1), Side(1, 1), speedup, 0.05, operators, frozenset(["put"]))
     assert found.losers == losers
     assert set(found.exclude) == {*losers, "scatter_add_", "put"}
-    assert str(found).endswith(f"{', '.join(losers)}. To leave them native: exclude={found.exclude}")
+    assert str(found).endswith(f"{', '.join(losers)}. To turn that off: exclude={found.exclude}")
+
+
+@pytest.mark.parametrize(
+    ("speedup", "reach", "busy", "verdict"),
+    [
+        (2, 0.7, 1, "Faster"),
+        (1.4, 0.3, 0.2, "Faster"),
+        (1.02, 0.03, 1, "There is little to gain, because indexing is a small part"),
+        (1.05, 0.5, 0.3, "There is little to gain, because this step waits for the host"),
+        (1.06, 0.2, 1, "A little faster"),
+        (1, 0.5, 1, "No clear change"),
+        (0.9, 0.03, 0.3, "Slower"),
+    ],
+)
+def test_the_verdict_comes_first(speedup, reach, busy, verdict):
+    text = str(Comparison(Report(), Side(speedup, 0), Side(1, 0), speedup, 0.01, reach=reach, busy=busy))
+    assert text.startswith(verdict)
+    assert f"can reach {reach:.0%} of the step's device time" in text
+    assert ("waits for the host, so there is little to gain" in text) == (busy < 0.5)
+
+
+def test_the_reach_has_what_fusing_removes_and_no_annotation():
+    def event(name, microseconds, where=DeviceType.CUDA, is_annotation=False):
+        family = {"cpu_parent": None, "cpu_children": [], "cpu_time_total": 0, "is_user_annotation": is_annotation}
+        return SimpleNamespace(name=name, device_time_total=microseconds, device_type=where, **family)
+
+    rest = [event("gemm", 20), event("Optimizer.step", 500, is_annotation=True)]
+    theirs = [*rest, event("aten::index", 30, DeviceType.CPU), event("index_kernel", 30), event("mul_kernel", 50)]
+    assert profile.reach_of(theirs, theirs, ["index"], steps=2) == 0.3
+    assert profile.reach_of(theirs, [*rest, event("gems_a_kernel", 9)], ["index", "gather_reduce"], steps=2) == 0.8
 
 
 def test_all_products_share_a_row():
@@ -92,7 +126,7 @@ def test_fused_calls_are_no_matrix_products():
     x, index = data((5, 4)), indices(5, (9,))
     events = profile.events_of(lambda: flag_gems.fused.gather_reduce(x, index, index, 5))
     assert "flag_gems::_sorted_edges" in {event.name for event in events}
-    assert not profile.costs_in(events, ["linear", "gather_reduce"], steps=1)
+    assert list(profile.costs_in(events, ["linear", "gather_reduce"], steps=1)) == ["gather_reduce"]
 
 
 def test_without_a_gpu_it_says_that_it_cannot_time(step, monkeypatch):

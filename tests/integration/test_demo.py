@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from flag_gems import demo
+from flag_gems.commands import demo
 from flag_gems.registry import NAMES
 from flag_gems.sample_calls import Call, call_of
 
@@ -19,7 +19,7 @@ def test_it_notices_what_goes_wrong():
     table, index = data((4,)), indices(4, (3,))
     for verdict, function in (
         ("WRONG", lambda x: x.gather(0, index) + torch.rand(())),
-        ("RAN NATIVE", lambda x: x.cfloat().gather(0, index)),
+        ("FELL BACK", lambda x: x.cfloat().gather(0, index)),
         ("NOT REACHED", torch.neg),
     ):
         assert demo._verdict("gather", Call(function, (table,), {})) == verdict

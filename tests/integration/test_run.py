@@ -1,8 +1,10 @@
 """python -m flag_gems run"""
 
+import os
+
 import pytest
 
-from ..accuracy_utils import DEVICE, run_python
+from ..accuracy_utils import DEVICE, ROOT, run_python
 
 SCRIPT = f"""
 import pickle, sys, torch, neighbour
@@ -29,10 +31,34 @@ def test_a_script_runs_as_it_would_alone_and_is_reported(tmp_path, ending, statu
     assert ("ZeroDivisionError" in done.stderr) == (status == 1)
 
 
-def test_a_missing_script_is_named():
-    done = run_python("-m", "flag_gems", "run", "missing.py", check=False)
+@pytest.mark.parametrize("module", ["project.train", "project"])
+def test_a_module_runs_as_under_python(module, tmp_path):
+    (package := tmp_path / "project").mkdir()
+    for name in "__init__.py", "neighbour.py":
+        (package / name).touch()
+    for name in "train.py", "__main__.py":
+        (package / name).write_text(SCRIPT.replace(", neighbour", "\nfrom . import neighbour") + "print(sys.argv[0])")
+    paths = os.pathsep.join([str(tmp_path), str(ROOT / "src"), os.environ.get("PYTHONPATH", "")])
+    done = run_python("-m", "flag_gems", "run", "-m", module, "-m", "--version", fresh=True, PYTHONPATH=paths)
+    first, path, *_, last = done.stdout.splitlines()
+    assert (first, last.split()) == ("[0, 1, 2] ['-m', '--version'] Saved", ["take", "1", "0"])
+    assert path == str(package / ("__main__.py" if module == "project" else "train.py"))
+
+
+@pytest.mark.parametrize(
+    ("program", "message"),
+    [
+        (["missing.py"], "cannot open missing.py"),
+        (["tests"], "cannot find __main__.py in tests"),
+        (["-m", "missing.train"], "no module named 'missing.train'"),
+        (["-m", "email"], "no module named 'email.__main__'"),
+        (["-m", "sys"], "sys has no Python code"),
+    ],
+)
+def test_a_missing_program_is_named(program, message):
+    done = run_python("-m", "flag_gems", "run", *program, check=False)
     assert (done.returncode, done.stdout) == (2, "")
-    assert "cannot open missing.py" in done.stderr
+    assert message in done.stderr
 
 
 LATE_SAVER = """

@@ -28,12 +28,13 @@ from flag_gems.runtime.plan import leaves_of
 from flag_gems.sample_calls import calls_of, traits_of
 
 TARGETS = {
+    "sm_70": GPUTarget("cuda", 70, 32),
     "sm_75": GPUTarget("cuda", 75, 32),
     "sm_80": GPUTarget("cuda", 80, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
-SHARED_BYTES = {"sm_75": 64 << 10, "sm_80": 163 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
+SHARED_BYTES = {"sm_70": 96 << 10, "sm_75": 64 << 10, "sm_80": 163 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
 SAMPLE_SHAPES = (1,), (6, 10), (2048, 1024)  # Triton makes an integer that is 1 a constexpr
 TAKE_ALL_SHARED = "gems_scatter_add_tiles_kernel", "gems_private_sums_kernel"
 WRITES_SHARED = re.compile(r"elementwise_inline_asm .*\b(st|red|atom)(\.volatile)?\.shared")
@@ -236,15 +237,14 @@ def main(name, dtypes, operators, wide, most):
     cuda.empty_strided = lambda *layout, allocate=cuda.empty_strided: allocate(*layout).zero_()
     executor.launchers_of = lambda plan: list(map(compile_instead, plan.launches))
     JITFunction.__getitem__ = lambda kernel, grid: functools.partial(compile_plain, kernel, grid)
+    if name == "sm_75":  # which has the least shared memory. It comes first, so that `most` does not skip it.
+        linear_with_a_bias(torch.float16)
     for dtype in (getattr(torch, name) for name in dtypes):
-        if name == "sm_75":  # whose kernels are otherwise those of sm_80, and whose products are slow to compile
-            linear_with_a_bias(dtype)
-        elif not operators:
+        if not operators:
             call_operators(dtype)
     known |= {kernel.name for kernel in compiled}  # so that the samples add only the kernels that those calls miss
-    if name != "sm_75":
-        dense = [name for name, row in ops.PUBLIC.items() if row.keys != ops.SPARSE]
-        call_samples(operators or dense, SAMPLE_SHAPES)
+    dense = [name for name, row in ops.PUBLIC.items() if row.keys != ops.SPARSE]
+    call_samples(operators or dense, SAMPLE_SHAPES)
     assembly = "".join(kernel.asm.get("ptx", "") for kernel in compiled)
     instructions = sorted(
         {word for word in assembly.split() if word.startswith(("ld.", "atom.", "red.", "cp.", "wgmma."))}

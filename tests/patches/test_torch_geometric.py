@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import inspect
+import re
 import threading
 
 import pytest
@@ -14,17 +15,27 @@ from flag_gems.fused import _thresholds
 from flag_gems.patches import _torch_geometric as adapter
 from flag_gems.runtime.device import Hardware
 
-from ..accuracy_utils import DEVICE, indices, run_python
+from ..accuracy_utils import DEVICE, ROOT, indices, run_python
 
 pyg = pytest.importorskip("torch_geometric.nn")
 pytestmark = pytest.mark.filterwarnings("ignore:The usage of `scatter")
 
-NODES, WIDTH, FUSING_PAYS = 7, 4, adapter.eager_fusing_pays
+NODES, WIDTH = 7, 4
 
 
 @pytest.fixture(autouse=True)
 def _any_size_is_fused(monkeypatch):
-    monkeypatch.setattr(adapter, "eager_fusing_pays", lambda *_: True)
+    monkeypatch.setattr(_thresholds, "INTERPRETED", True)
+    adapter._adapter()._outlook.cache_clear()
+    yield
+    monkeypatch.undo()
+    adapter._adapter()._outlook.cache_clear()
+
+
+@pytest.fixture
+def small_card(monkeypatch):
+    monkeypatch.setattr(_thresholds, "INTERPRETED", False)
+    monkeypatch.setattr(_thresholds, "hardware", lambda _: Hardware(2, 0, 0))
 
 
 def graph():
@@ -39,14 +50,27 @@ def results(layer, x, *rest):
     return out, torch.autograd.grad(out.square().sum(), leaves, allow_unused=True)
 
 
-def fused_calls(layer, x, *rest, **settings):
+def reported(layer, x, *rest, **settings):
     """Also checks the result and all gradients."""
     layer = layer.to(DEVICE, x.dtype)
     expected = results(layer, x, *rest)
     with flag_gems.use_gems(**settings) as gems:
         found = results(layer, x, *rest)
     torch.testing.assert_close(found, expected)
-    return gems.report().get("torch_geometric", {"gems": 0})["gems"]
+    return gems.report().get("torch_geometric", {"gems": 0, "reasons": {}})
+
+
+def fused_calls(*arguments, **settings):
+    return reported(*arguments, **settings)["gems"]
+
+
+def reason_for(layer, *arguments):
+    """Not fusing is no fallback, so a strict context allows it."""
+    row = reported(layer, *arguments, strict=True)
+    assert not row["gems"]
+    (reason,) = row["reasons"]
+    assert reason.startswith(f"{type(layer).__name__} was not fused, because ")
+    return reason
 
 
 def linear(inputs=WIDTH):
@@ -82,7 +106,41 @@ def test_every_convolution(name):
     needed = [own.name for own in inspect.signature(kind).parameters.values() if own.default is own.empty]
     layer = SPECIAL[name]() if name in SPECIAL else kind(**{key: ARGUMENTS[key] for key in needed if key != "kwargs"})
     is_known = any(type(part).__name__ in adapter.LAYERS for part in layer.modules())
-    assert bool(fused_calls(layer, *graph())) == is_known
+    row = reported(layer, *graph())
+    assert bool(row["gems"]) == is_known
+    unfused = {type(part).__name__ for part in layer.modules() if isinstance(part, pyg.MessagePassing)}
+    assert {reason.split()[0] for reason in row["reasons"]} == unfused - set(adapter.LAYERS)
+
+
+def test_every_layer_that_the_manual_lists_is_fused():
+    listed = re.search(r"APPNP, [^.]*", (ROOT / "docs" / "graphs.md").read_text(encoding="utf-8"))[0]
+    assert re.findall(r"[A-Z]\w+", listed) == adapter.LAYERS[1:]
+    untried = [name for name in adapter.LAYERS[1:] if name in OTHERS or not takes_features_and_edges(name)]
+    assert untried == ["GCN2Conv", "PDNConv", "SignedConv"]
+    x, edges = graph()
+    assert fused_calls(pyg.SignedConv(WIDTH, WIDTH, first_aggr=True), x, edges, edges.flip(0)) == 2
+    assert fused_calls(pyg.GCN2Conv(WIDTH, 0.1), x, x, edges) == 1
+    assert fused_calls(pyg.PDNConv(WIDTH, WIDTH, WIDTH, WIDTH), x, edges, x[edges[0]]) == 1
+
+
+@pytest.mark.parametrize(
+    ("make", "why"),
+    [
+        (lambda: pyg.GATv2Conv(WIDTH, WIDTH), "no fused kernel for its message.*Try torch.compile"),
+        (lambda: pyg.SAGEConv(WIDTH, WIDTH, aggr=["mean", "max"]), "MultiAggregation. We fuse aggr='sum' or "),
+        (lambda: pyg.GCNConv(WIDTH, WIDTH), "rows of under 16 features.*Nothing needs changing"),
+        (lambda: pyg.GATConv(WIDTH, 16, heads=2), "graphs of under 20,480 edges.*Nothing needs changing"),
+    ],
+)
+@pytest.mark.usefixtures("small_card")
+def test_the_report_names_a_layer_that_is_not_fused_with_what_to_do(make, why):
+    assert re.search(why, reason_for(make(), *graph()))
+
+
+def test_the_report_says_that_a_layer_is_on_another_device():
+    with flag_gems.use_gems() as gems:
+        pyg.SimpleConv()(*[tensor.to("meta") for tensor in graph()])
+    assert "its features are on meta. Move" in " ".join(str(gems.report()).split())
 
 
 @pytest.mark.parametrize("aggr", ["sum", "mean", "max", "min", "softmax", ["sum", "max"]], ids=str)
@@ -145,16 +203,17 @@ UNKNOWN = {
 def test_what_is_not_recognised_runs_as_before(change):
     layer = pyg.GCNConv(WIDTH, WIDTH, add_self_loops=False)
     UNKNOWN[change](layer)
-    assert fused_calls(layer, *graph()) == 0
+    assert change.split()[-1].removeprefix("pre-") in reason_for(layer, *graph())
 
 
 def test_subclasses_batches_and_sorted_edge_indices_run_as_before():
     from torch_geometric import EdgeIndex
 
     x, edges = graph()
-    assert fused_calls(Custom(WIDTH, WIDTH), x, edges) == fused_calls(Updating(WIDTH, WIDTH), x, edges) == 0
-    assert fused_calls(pyg.GCNConv(WIDTH, WIDTH), torch.stack([x, -x]), edges) == 0
-    assert fused_calls(pyg.SimpleConv(), x, EdgeIndex(edges).sort_by("row")[0]) == 0
+    assert "its message()" in reason_for(Custom(WIDTH, WIDTH), x, edges)
+    assert "its own update()" in reason_for(Updating(WIDTH, WIDTH), x, edges)
+    assert "a batch dimension" in reason_for(pyg.GCNConv(WIDTH, WIDTH), torch.stack([x, -x]), edges)
+    assert "as_tensor()" in reason_for(pyg.SimpleConv(), x, EdgeIndex(edges).sort_by("row")[0])
 
 
 @pytest.mark.parametrize(
@@ -165,6 +224,8 @@ def test_subclasses_batches_and_sorted_edge_indices_run_as_before():
         ({"exclude": ["torch_geometric"]}, 0),
         ({"exclude": ["index_select"]}, 0),
         ({"exclude": ["gather"]}, 1),
+        ({"include": ["gather_reduce"]}, 1),
+        ({"exclude": ["gather_reduce"]}, 0),
     ],
 )
 def test_filters(settings, calls):
@@ -195,14 +256,14 @@ def test_scripting_and_compiling_inside_a_context():
 
 
 def patched():
-    return pyg.MessagePassing._index_select_safe, pyg.Aggregation.__call__
+    return pyg.MessagePassing._index_select_safe.__code__, pyg.Aggregation.__call__
 
 
 def test_it_is_gone_when_the_context_closes():
     before = patched()
     with flag_gems.use_gems():
-        assert set(before).isdisjoint(patched())
         pyg.SimpleConv()(*graph())
+        assert set(before).isdisjoint(patched())
     assert patched() == before
 
 
@@ -222,6 +283,13 @@ def test_a_context_may_close_in_the_middle_of_another_threads_layer(monkeypatch)
     assert patched() == before
 
 
+def test_somebody_elses_wrapper_sees_only_tensors(monkeypatch):
+    select = pyg.MessagePassing._index_select_safe
+    monkeypatch.setattr(pyg.MessagePassing, "_index_select_safe", lambda *arguments: select(*arguments).clone())
+    assert fused_calls(pyg.SimpleConv(), *graph()) == 0
+    assert adapter._adapter.__wrapped__() is None
+
+
 def test_another_release_is_left_alone(monkeypatch):
     before = patched()
     monkeypatch.setattr("torch_geometric.__version__", "3.0.0")
@@ -230,12 +298,16 @@ def test_another_release_is_left_alone(monkeypatch):
         assert patched() == before
 
 
-def test_both_sides_of_the_choice_to_fuse(monkeypatch):
-    monkeypatch.setattr(_thresholds, "INTERPRETED", False)
-    monkeypatch.setattr(_thresholds, "hardware", lambda _: Hardware(2, 0, 0))
+@pytest.mark.usefixtures("small_card")
+def test_both_sides_of_the_choice_to_fuse():
     least = 2 * _thresholds.TERMS_AN_SM // _thresholds.HIDDEN_WIDTH
-    for sides in ((16, least - 1), (16, least)), ((15, least), (16, least)), ((255, least // 2), (256, least // 2)):
-        assert [FUSING_PAYS(torch.empty(1, width), edges) for width, edges in sides] == [False, True]
+    assert [_thresholds.least_eager_edges(width, None)[0] for width in (15, 16, 256)] == [None, least, least // 2]
+
+
+def test_a_graph_is_fused_from_exactly_the_least_number_of_edges(monkeypatch):
+    monkeypatch.setattr(adapter, "least_eager_edges", lambda *_: (30, "it is small"))
+    x, edges = graph()
+    assert [fused_calls(pyg.SimpleConv(), x, edges[:, :count]) for count in (29, 30)] == [0, 1]
 
 
 def test_the_library_may_be_imported_inside_the_context():
@@ -245,7 +317,7 @@ def test_the_library_may_be_imported_inside_the_context():
         assert importlib.util.find_spec("torch_geometric")
         assert not {"torch_geometric", "torch._dynamo"} & set(sys.modules)
         from torch_geometric.nn import SimpleConv
-        flag_gems.patches._torch_geometric.eager_fusing_pays = lambda *_: True
+        flag_gems.fused._thresholds.INTERPRETED = True
         with torch.device(flag_gems.device):
             x, edges = torch.ones(3, 2), torch.zeros(2, 5).long()
         print(SimpleConv()(x, edges)[0, 0].item(), flag_gems.report()["torch_geometric"]["gems"])

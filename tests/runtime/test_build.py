@@ -42,10 +42,12 @@ def test_python_runs_every_call_with_one_warning_if_the_build_fails(tmp_path):
             torch.mm(trained, x.detach()[:, None]).sum().backward()
             assert values.grad.tolist() == [[[0, 1]] * 2, [[2, 3]] * 2]
         by_name()
-    assert gems.report()["gather_backward"]["gems"] == 1 and not state.overrides.registered
+    assert gems.report()["gather_backward"]["gems"] == 1 and not state.slows_pytorch()
     """
     done = run_python(str(tmp_path), script=PROGRAM + script, CXX="sh -c 'echo a fatal error; exit 1'")
     assert done.stderr.count("could not build its C++ executor") == done.stderr.count("a fatal error") == 1
+    assert "up to 9 times as long as PyTorch's" in done.stderr
+    assert "apt install g++" in done.stderr
     assert not list(tmp_path.iterdir())
 
 
@@ -120,14 +122,46 @@ def test_the_environment_turns_the_cpp_executor_off(tmp_path):
     script = """
     with flag_gems.use_gems() as gems:
         step()
-    assert gems.report()["gather"]["gems"] == 1 and cpp_executor.load(60) is None and not state.overrides.registered
+    assert gems.report()["gather"]["gems"] == 1 and cpp_executor.load(60) is None and not state.slows_pytorch()
     """
     done = run_python(str(tmp_path), script=PROGRAM + script, FLAG_GEMS_EXECUTOR="python", **UNMEASURED)
     assert "flag_gems" not in done.stderr
     assert not list(tmp_path.iterdir())
 
 
+def test_pythons_entries_outlive_a_context_until_they_have_cost_as_much_as_registering_them(tmp_path):
+    script = """
+    from flag_gems.dispatch.overrides import MOST_IDLE_CALLS
+
+    def registrations():
+        return list(state.overrides.entries._in_python.values())
+
+    for _ in range(3):
+        with flag_gems.use_gems() as gems:
+            step()
+            attached = registrations()
+        assert gems.report()["gather_backward"]["gems"] == 1
+        for _ in range(2):  # a context for each step registers nothing, even if calls lie between the steps
+            for _ in range(MOST_IDLE_CALLS - 1):
+                x.take(index)
+            with flag_gems.use_gems():
+                assert registrations() == attached != []
+        for _ in range(2 * MOST_IDLE_CALLS):
+            assert x.take(index).tolist() == [3, 3, 0]
+        assert not registrations()
+    flag_gems.enable(), flag_gems.disable()
+    assert not registrations()
+
+    # PyTorch's backward of gather calls scatter_add_, and the outer entry must not be removed from under it.
+    with flag_gems.use_gems():
+        pass
+    for _ in range(MOST_IDLE_CALLS):
+        assert torch.ops.aten.gather_backward(x.detach()[:3], x.detach(), 0, index, False).tolist() == [2, 0, 0, 1]
+    """
+    run_python(str(tmp_path), script=PROGRAM + script, FLAG_GEMS_EXECUTOR="python")
+
+
 def test_any_other_executor_is_refused(monkeypatch):
     monkeypatch.setenv("FLAG_GEMS_EXECUTOR", "pyton")
     with pytest.raises(ValueError, match="'python' or unset"):
-        cpp_executor._is_wanted()
+        cpp_executor.is_wanted()

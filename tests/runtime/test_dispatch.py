@@ -122,7 +122,8 @@ def test_a_report_prints_as_a_table_and_is_saved_as_a_dict():
         assert str(gems.report()) == "No call reached an operator of flag_gems."
         gather(), gather(), gather(torch.complex64)
     report, saved = gems.report(), io.BytesIO()
-    assert str(report).splitlines()[2].split() == ["gather", "2", "1", "1", "for", "torch.complex64", "data"]
+    assert str(report).splitlines()[2].split() == ["gather", "2", "1"]
+    assert str(report).splitlines()[-1] == "gather: PyTorch ran 1 call. Reason: torch.complex64 data"
     torch.save(report, saved)
     assert b"flag_gems" not in pickle.dumps(report)
     assert torch.load(io.BytesIO(saved.getvalue())) == json.loads(json.dumps(report)) == eval(repr(report)) == report
@@ -196,6 +197,7 @@ def test_entering_and_leaving_while_other_threads_run_operators(executor):
 
         with flag_gems.use_gems():  # compiles, which would outlast the loop below
             torch.ops.aten.gather_backward(x.gather(0, index), x, 0, index, False)
+        flag_gems.disable()
         before = torch._C._dispatch_dump("aten::gather")
         threads = [threading.Thread(target=work) for _ in range(3)]
         for thread in threads:
@@ -204,6 +206,7 @@ def test_entering_and_leaving_while_other_threads_run_operators(executor):
         for _ in range(200):
             with gems:
                 time.sleep(0.001)
+            flag_gems.disable()  # which must not remove an entry that a thread may be inside
         done.set()
         for thread in threads:
             thread.join()
@@ -211,6 +214,7 @@ def test_entering_and_leaving_while_other_threads_run_operators(executor):
         assert gems.report()["gather"]["gems"]
         with gems:
             inside = torch._C._dispatch_dump("aten::gather")
+        flag_gems.disable()
         assert torch._C._dispatch_dump("aten::gather") == before, "Python's entries are still registered"
         assert (inside != before) == bool(os.environ["FLAG_GEMS_EXECUTOR"])
     """

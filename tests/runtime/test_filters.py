@@ -1,9 +1,15 @@
 """`include` and `exclude`, as lists and as files."""
 
+from pathlib import Path
+
 import pytest
+import torch
 
 import flag_gems
+from flag_gems.dispatch import state
 from flag_gems.registry import NAMES
+
+from ..accuracy_utils import data, indices
 
 
 def in_force(**filters):
@@ -115,3 +121,45 @@ def test_a_file_past_a_limit_is_refused_with_that_limit(text, limit, tmp_path):
     (tmp_path / "list.yaml").write_text(text)
     with pytest.raises(ValueError, match=f"list.yaml .* the limit of {limit}"):
         flag_gems.use_gems(include=tmp_path / "list.yaml")
+
+
+def test_enable_takes_what_a_context_takes():
+    x, index = data((4,)), indices(4, (3,))
+    try:
+        flag_gems.enable(exclude=["index"])
+        assert flag_gems.all_registered_ops() == [name for name in NAMES if name != "index"]
+        for enable in flag_gems.enable, flag_gems.only_enable:
+            enable(include=["take"], strict=True)
+            assert flag_gems.all_registered_ops() == ["take"]
+            with pytest.raises(flag_gems.FallbackError, match="complex64"):
+                x.cfloat().take(index)
+    finally:
+        flag_gems.disable()
+
+
+@pytest.mark.parametrize("enable", [flag_gems.enable, flag_gems.only_enable])
+@pytest.mark.parametrize("given", [["index"], "ops.yaml", Path("ops.yaml")], ids=repr)
+def test_a_filter_in_the_place_of_upstreams_library_is_refused(enable, given):
+    with pytest.raises(TypeError, match=r"Write .*include=\.\.\."):
+        enable(given)
+    assert not state.is_open()
+
+
+@pytest.mark.filterwarnings("error:flag_gems ignores unknown")
+@pytest.mark.parametrize("name", ["gather_reduce", "block_sparse_linear"])
+@pytest.mark.usefixtures("either_executor")
+def test_an_operator_that_needs_no_context_is_on_unless_it_is_excluded(name, launches):
+    x, index = data((4, 4)).requires_grad_(), indices(4, (9,))
+    layer = flag_gems.modules.BlockSparseLinear.from_dense(torch.nn.Linear(4, 4, device=x.device), 2)
+
+    def results():
+        out = layer(x) if name == "block_sparse_linear" else flag_gems.fused.gather_reduce(x, index, index, 4)
+        return out, torch.autograd.grad(out.sum(), x)
+
+    with flag_gems.use_gems(exclude=[name, *NAMES]) as gems:
+        expected = results()
+    assert (gems.report(), launches) == ({}, [])
+    for included in name, "take":
+        with flag_gems.use_gems(include=[included]) as gems:
+            torch.testing.assert_close(results(), expected)
+        assert gems.report()[name]["gems"] >= 2

@@ -8,8 +8,9 @@ import torch
 import triton
 
 import flag_gems
+from flag_gems.dispatch import state
 from flag_gems.kernels.common.pdl import launch_dependents
-from flag_gems.runtime import executor, toolchain
+from flag_gems.runtime import c_compiler, device, executor, fallback, toolchain
 from flag_gems.runtime.compat import driver
 from flag_gems.runtime.fallback import UnsupportedError
 
@@ -79,7 +80,7 @@ def test_real_faults(fault, tmp_path):
         x = torch.arange(3, device="cuda")
         with flag_gems.use_gems() as gems:
             assert x.take(x).tolist() == x.gather(0, x).tolist() == [0, 1, 2]
-        print(gems.report()["take"]["native"])
+        print(gems.report()["take"]["native"] if flag_gems.dispatch.state.overrides.registered else "unregistered")
     """
     environment = {"TRITON_CACHE_DIR": str(tmp_path / "cache"), "CXX": "false", **UNMEASURED}
     if fault == "no compiler":
@@ -91,9 +92,34 @@ def test_real_faults(fault, tmp_path):
         for path in (*tmp_path.rglob("*.cubin"), *tmp_path.rglob("*.so")):
             path.write_text("cut short")
     done = run_python(fault, script=script, **environment)
-    assert done.stderr.count("flag_gems leaves some calls to PyTorch") == 1
+    assert done.stderr.count("flag_gems leaves") == 1
     assert "could not build its C++ executor" not in done.stderr
-    assert done.stdout.split()[-1] == "1"
+    assert done.stdout.split()[-1] == ("unregistered" if fault == "no compiler" else "1")
+
+
+@pytest.mark.parametrize("lack", ["no compiler", "a broken compiler", "no headers"])
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_without_a_c_compiler_nothing_is_turned_on_unless_the_cache_will_do(lack, is_cached, monkeypatch, tmp_path):
+    monkeypatch.setenv("CC", {"no compiler": "missing", "a broken compiler": "false", "no headers": "true"}[lack])
+    monkeypatch.setattr(c_compiler.sysconfig, "get_path", lambda *_: str(tmp_path))
+    target = mock.Mock(side_effect=None if is_cached else RuntimeError("Failed to find C compiler"))
+    monkeypatch.setattr(triton.runtime, "driver", mock.Mock(active=mock.Mock(get_current_target=target)))
+    monkeypatch.setattr(device, "why_triton_cannot_start", c_compiler.why_triton_cannot_start.__wrapped__)
+    monkeypatch.setattr(device, "INTERPRETED", False)
+    monkeypatch.setattr(device, "GPU_COUNT", 1)
+    fallback.warn_once.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            with flag_gems.use_gems() as gems:
+                assert state.is_open() == is_cached
+    assert len(caught) == (not is_cached)
+    if not is_cached:
+        assert ("Python.h" if lack == "no headers" else "a C compiler") in str(caught[0].message)
+        assert "apt install" in str(gems.report())
+        assert "cannot time a step while it is off" in str(flag_gems.compare(lambda: None))
+        with pytest.raises(flag_gems.FallbackError, match="Triton needs"), flag_gems.use_gems(strict=True):
+            pass
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import torch
 import triton
 
 import flag_gems
+from flag_gems.dispatch import state
 from flag_gems.patches import _torch_geometric
 from flag_gems.runtime import device, fallback
 
@@ -27,6 +28,7 @@ def test_triton(monkeypatch):
 
 def test_torch(monkeypatch):
     monkeypatch.delattr(torch._dynamo.eval_frame, "innermost_backend")
+    monkeypatch.setattr(state.adapters._switches["torch_compile"].__self__, "_stance", None)
     assert_warns_once("torch .*, so torch.compile fuses nothing")
 
 

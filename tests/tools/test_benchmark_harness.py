@@ -15,12 +15,14 @@ from benchmark import (
     perf_bsr,
     perf_first_call,
     perf_gather,
+    perf_jobs,
     perf_models,
     perf_switching,
     records,
     shape_files,
     timers,
 )
+from flag_gems.dispatch import state
 from flag_gems.dispatch.state import is_open
 from flag_gems.registry import NAMES
 from perf_report.records import read_record
@@ -81,7 +83,7 @@ def test_a_model_shows_its_peak_memory(bench, capsys):
 
 def test_a_graph_model_is_also_timed_compiled_and_with_csr(bench, capsys):
     bench.settings.shapes = {"GraphSAGE": [[8, 12, 4]]}
-    perf_models.test_graph_network(bench, "GraphSAGE")
+    perf_jobs.test_whole_graph(bench, "GraphSAGE")
     assert re.search(r"torch.compile \(ms\) +CSR \(ms\)", capsys.readouterr().out)
     bench.record.save()
     row = read_record(bench.record.path).tables[0].rows[0]
@@ -124,7 +126,15 @@ def test_switching_is_recorded(bench, monkeypatch):
     monkeypatch.setattr(perf_switching.subprocess, "check_output", lambda *_, **__: json.dumps(perf_switching.rows()))
     perf_switching.test_switching(bench)
     bench.record.save()
-    assert [row.native_ms for row in read_record(bench.record.path).tables[0].rows] == [1] * 3
+    assert [row.native_ms for row in read_record(bench.record.path).tables[0].rows] == [1] * 2
+
+
+def test_a_context_for_each_step_is_timed_against_one_for_all(monkeypatch):
+    contexts = []
+    monkeypatch.setattr(perf_switching, "PAIRS", 3)
+    monkeypatch.setattr(timers, "each_once", lambda calls: [call() for call in calls] and (2 if is_open() else 5))
+    assert perf_switching.one_context_and_many(lambda: contexts.append(state.openings[-1])) == (2, 5)
+    assert len(set(contexts)) == 1 + 3 * (1 + perf_switching.STEPS)
 
 
 def test_a_case_is_labelled_after_the_parameters_that_make_it():

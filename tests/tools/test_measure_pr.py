@@ -53,7 +53,7 @@ def test_a_new_operator_is_compared_with_native_alone(project):
     git(project, "checkout", "HEAD^", "--", "src")
     append(project / "benchmark" / "conftest.py", FAKE_TIMERS)
     done = measure(project, "take")
-    assert "| Case | Native | Ours |" in done.stdout, done.stderr
+    assert "| Case | PyTorch | Ours |" in done.stdout, done.stderr
     assert "main has no take" in done.stderr
 
 

@@ -55,7 +55,7 @@ def test_one_record(report):
     )
     assert re.findall(r"#### `gather`, `(\w+)`, device time", out) == ["float16", "bfloat16"]
     heading, _, *rows = cells(out)[:5]
-    assert heading == ["Case", "Native", "Ours", "Speedup", "Of bandwidth limit"]
+    assert heading == ["Case", "PyTorch", "Ours", "Speedup", "Of bandwidth limit"]
     assert rows == [
         ["`64x8, 0`", "400", "200", "2.00", "50%"],
         ["`32x8, 0`", "400", "50.0", "8.00", ""],
@@ -67,7 +67,7 @@ def test_rows_pair_up_by_their_detail(report):
     before, after = record(row(0.1, 1), row(0.2, 2), row(0.3, 3)), record(row(0.1, 2), row(0.2, 1), row(0.4, 4))
     status, out, _ = report(after, before)
     heading, _, *rows = cells(out)
-    assert heading == ["Case", "Native", "Before", "After", "Speedup", "Change in time", "Noise", "Verdict"]
+    assert heading == ["Case", "PyTorch", "Before", "After", "Speedup", "Change in time", "Noise", "Verdict"]
     assert [found[2:] for found in rows] == [
         ["200", "100", "4.00", "-50.0%", "3.0%", ""],
         ["100", "200", "2.00", "+100.0%", "3.0%", "**regression**"],

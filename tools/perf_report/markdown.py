@@ -13,7 +13,7 @@ TIMERS = {"kernel": "device time", "device": "device time alone", "operator": "w
 def report(comparison: Comparison) -> str:
     after, before = comparison.after, comparison.before
     runs = f"After: {run_of(after)}. Before: {run_of(before)}." if before else f"Measured on {run_of(after)}."
-    legend = "Times are in microseconds, and speedups are over native. The bandwidth limit is that of a large copy."
+    legend = "Times are in microseconds, and speedups are over PyTorch. The bandwidth limit is that of a large copy."
     parts = ["### Performance", *[f"> **Warning:** {doubt}" for doubt in doubts(comparison)], f"{runs}\n{legend}"]
     if comparison.compared:
         parts.append(f"Slower by more than the noise: {comparison.regressions} of {len(comparison.compared)} cases.")
@@ -58,7 +58,7 @@ def tabulate(sections: Sequence[Section], has_before: bool = False) -> str:
         "Operator": if_they_differ([table.title for table in tables]),
         "dtype": if_they_differ([table.dtype for table in tables]),
         "Case": [as_text(pair.label) for pair in pairs] + ["Geometric mean"],
-        "Native": column(lambda pair: pair.after.native_ms, _microseconds),
+        "PyTorch": column(lambda pair: pair.after.native_ms, _microseconds),
         "Before": column(lambda pair: pair.before.gems_ms if pair.before else None, _microseconds),
         "After" if has_before else "Ours": column(lambda pair: pair.after.gems_ms, _microseconds),
         "Speedup": column(lambda pair: pair.after.speedup, _ratio, mean=True),
@@ -69,7 +69,7 @@ def tabulate(sections: Sequence[Section], has_before: bool = False) -> str:
         "torch.compile": column(lambda pair: pair.after.compiled_ms, _microseconds),
         "CSR": column(lambda pair: pair.after.csr_ms, _microseconds),
         "TFLOPS": column(lambda pair: pair.after.tflops, "{:.0f}".format),
-        "Native peak MB": column(lambda pair: pair.after.native_mb, "{:.0f}".format),
+        "PyTorch peak MB": column(lambda pair: pair.after.native_mb, "{:.0f}".format),
         "Our peak MB": column(lambda pair: pair.after.gems_mb, "{:.0f}".format),
         "Verdict": ["**regression**" if pair.regressed else "" for pair in pairs] + [""],
     }

@@ -3,6 +3,7 @@
 import itertools
 import textwrap
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
@@ -23,11 +24,33 @@ MARKS: dict[str, dict[str, Any]] = {
 }
 
 
+# Labels stay text, and the same record gives the same file.
+SETTINGS: Any = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "flag_gems"}
+
+
 def draw(comparison: Comparison, path: Path) -> None:
-    # Labels stay text, and the same record gives the same file.
-    with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "flag_gems"}):
-        figure = _panels(comparison) or _overview(comparison)
-        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+    with matplotlib.rc_context(SETTINGS):
+        _save(_panels(comparison) or _overview(comparison), path)
+
+
+def draw_jobs(speeds: Mapping[str, Sequence[float]], baselines: Sequence[str], path: Path) -> None:
+    """For each job, a bar for each baseline."""
+    with matplotlib.rc_context(SETTINGS):
+        figure = Figure(figsize=(8, MARGIN_INCHES + ROW_INCHES * len(speeds)), layout="constrained")
+        axes, height = figure.subplots(), 0.8 / len(baselines)
+        for k, baseline in enumerate(baselines):
+            places = [job + (k + 0.5) * height - 0.4 for job in range(len(speeds))]
+            bars = axes.barh(places, [figures[k] for figures in speeds.values()], height, label=baseline)
+            axes.bar_label(bars, fmt="%.1f", padding=2, fontsize=8)
+        axes.axvline(1, color="gray", linestyle="--", zorder=0)
+        axes.set_yticks(range(len(speeds)), list(speeds), fontsize=9)
+        axes.set(xlabel="Times as fast with flag_gems", ylim=(len(speeds) - 0.5, -0.5), xmargin=0.08)
+        figure.legend(loc="outside upper right", ncols=len(baselines), fontsize=9, frameon=False)
+        _save(figure, path)
+
+
+def _save(figure: Figure, path: Path) -> None:
+    figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
 
 
 def _panels(comparison: Comparison) -> Figure | None:
@@ -68,7 +91,7 @@ def _overview(comparison: Comparison) -> Figure:
         axes.scatter(*zip(*dots[name], strict=True), label=name, **MARKS.get(name, {"s": 10}))
     axes.axvline(1, color="gray", linestyle="--")
     axes.set_yticks(range(len(operators)), list(operators), fontsize=8)
-    axes.set(xlabel="Speed over native", xscale="log", ylim=(len(operators) - 0.5, -0.5), axisbelow=True)
+    axes.set(xlabel="Speed over PyTorch", xscale="log", ylim=(len(operators) - 0.5, -0.5), axisbelow=True)
     axes.xaxis.set(major_locator=ticker.LogLocator(2), major_formatter="{x:g}", minor_locator=ticker.NullLocator())
     axes.grid(color="gainsboro")
     axes.set_title(comparison.after.card, fontsize=10)
@@ -77,7 +100,7 @@ def _overview(comparison: Comparison) -> Figure:
 
 
 def _draw_bars(axes: Axes, pairs: list[Pair]) -> None:
-    """Both bars of a case are relative to the same native time, so that they differ only as our times do."""
+    """Both bars of a case are relative to the same time of PyTorch's, so that they differ only as our times do."""
     earlier = {n: pair.after.native_ms / pair.before.gems_ms for n, pair in enumerate(pairs) if pair.before}
     height, shift = (0.4, 0.2) if earlier else (0.7, 0.0)
     if earlier:
@@ -88,7 +111,7 @@ def _draw_bars(axes: Axes, pairs: list[Pair]) -> None:
             axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
     axes.axvline(1, color="gray", linestyle="--")
     axes.set_yticks(range(len(pairs)), [textwrap.fill(pair.label, 50) for pair in pairs], fontsize=8)
-    axes.set(xlabel="Speed over native", ylim=(len(pairs) - 0.5, -0.5), xmargin=0.1)
+    axes.set(xlabel="Speed over PyTorch", ylim=(len(pairs) - 0.5, -0.5), xmargin=0.1)
     if earlier:
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=8)
 

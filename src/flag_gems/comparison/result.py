@@ -7,9 +7,13 @@ from tabulate import tabulate
 
 from ..dispatch.reports import Report
 from ..registry import ALL_NAMES
+from ..runtime import device
 
 LOSS = 1.1  # an operator has lost if it takes this many times PyTorch's time
 JITTER_US = 1  # and, for each call, more than this longer on the device
+NO_CHANGE, LITTLE = 0.02, 0.1  # as shares of a step
+BUSY = 0.7  # a GPU that works for less of a step waits for the host
+SIDES, LONGEST_BAR = ("PyTorch", "flag_gems"), 40
 
 
 class Side(NamedTuple):
@@ -38,6 +42,8 @@ class Comparison:
     noise: float = 0  # the speedup lies within this of the figure, with about 95% confidence
     operators: dict[str, tuple[Cost, Cost]] = field(default_factory=dict)  # PyTorch's, and ours
     excluded: frozenset[str] = frozenset()
+    reach: float = 0  # the share of PyTorch's device time in work that we can take over
+    busy: float = 0  # the share of PyTorch's step in which the GPU works
 
     @property
     def losers(self) -> list[str]:
@@ -59,31 +65,53 @@ class Comparison:
         names = self.excluded.union(*[cost.names for name in self.losers for cost in self.operators[name]])
         return [name for name in ALL_NAMES if name in names]
 
+    @property
+    def verdict(self) -> str:
+        """One line."""
+        if self.speedup is None:
+            return f"flag_gems.compare cannot time a step {'while it is off' if device.GPU_COUNT else 'without a GPU'}."
+        figure = f"{self.speedup:.2f} times as fast as PyTorch (+- {self.noise:.2f})"
+        if self.speedup + self.noise < 1 - NO_CHANGE:
+            return f"Slower: with flag_gems, this step runs {figure}."
+        if self.speedup - self.noise > 1 + LITTLE:
+            return f"Faster: with flag_gems, this step runs {figure}."
+        if self.reach < LITTLE or self.busy < BUSY:
+            cause = "indexing is a small part of this step" if self.reach < LITTLE else "this step waits for the host"
+            return f"There is little to gain, because {cause}. It runs {figure}."
+        is_faster = self.speedup - self.noise > 1 + NO_CHANGE
+        return f"{'A little faster' if is_faster else 'No clear change'}: with flag_gems, this step runs {figure}."
+
     def __repr__(self) -> str:
-        if self.native is None or self.gems is None or self.speedup is None:
-            return f"flag_gems.compare cannot time a step without a GPU.\n\n{self.report}"
-        sides = [("native", *self.native), ("gems", *self.gems)]
-        verdict = (
-            "within the noise" if abs(self.speedup - 1) <= self.noise else "faster" if self.speedup > 1 else "slower"
-        )
-        parts = [
-            tabulate(sides, ["", "step (ms)", "peak memory (MB)"], floatfmt=("", ".3f", ".0f")),
-            f"Speedup: {self.speedup:.2f} +- {self.noise:.2f}, {verdict}",
-            self._operators_table() if self.operators else str(self.report),
-        ]
-        parts += [
-            f"{name}: {calls} of a step's calls went to native, for {why}"
-            for name, row in self.report.items()
-            for why, calls in row["reasons"].items()
-        ]
+        if self.native is None or self.gems is None:
+            return f"{self.verdict}\n\n{self.report}"
+        parts = [self.verdict, _bars(self.native, self.gems), self._limits()]
+        parts += [self._operators_table(), *self.report.explanations()] if self.operators else [str(self.report)]
         if self.losers:
-            parts.append(f"Slower than native: {', '.join(self.losers)}. To leave them native: exclude={self.exclude}")
+            parts.append(f"Slower than PyTorch: {', '.join(self.losers)}. To turn that off: exclude={self.exclude}")
         return "\n\n".join(parts)
+
+    def _limits(self) -> str:
+        lines = [f"Our operators can reach {self.reach:.0%} of the step's device time."]
+        lines.append(f"Without them, the GPU is busy for {self.busy:.0%} of the step.")
+        if self.busy < BUSY:
+            lines.append("The step waits for the host, so there is little to gain from faster kernels.")
+            lines.append("Try larger batches, or CUDA graphs.")
+        return "\n".join(lines)
 
     def _operators_table(self) -> str:
         rows = [
             (name, native.calls, ours.calls, native.device_us, ours.device_us, native.host_us, ours.host_us)
             for name, (native, ours) in self.operators.items()
         ]
-        headers = [f"{what}\n{side}" for what in ("calls", "device us", "host us") for side in ("native", "gems")]
+        headers = [f"{what}\n{side}" for what in ("calls", "device us", "host us") for side in SIDES]
         return tabulate(rows, ["in a step", *headers], floatfmt=("", ".4g", ".4g", *[".1f"] * 4))
+
+
+def _bars(native: Side, gems: Side) -> str:
+    rows = []
+    for title, unit, *amounts in zip(
+        ("Step time", "Peak memory"), ("{:.2f} ms", "{:.0f} MB"), native, gems, strict=True
+    ):
+        for heading, side, amount in zip((title, ""), SIDES, amounts, strict=True):
+            rows.append((heading, side, "#" * round(LONGEST_BAR * amount / (max(amounts) or 1)), unit.format(amount)))
+    return tabulate(rows, tablefmt="plain", colalign=("left", "left", "left", "right"))

@@ -11,10 +11,10 @@ import torch
 from ..dispatch.contexts import use_gems
 from ..dispatch.filters import KNOWN, Filter, read_filter
 from ..dispatch.reports import Report
-from ..dispatch.state import wait_for_executor
+from ..dispatch.state import overrides, wait_for_executor
 from ..registry import NAMES
 from ..runtime import device, torch_device_fn
-from .profile import costs_in, events_of
+from .profile import costs_in, device_us_in, events_of, reach_of
 from .result import Comparison, Cost, Side
 
 WARM_UP_STEPS = 3
@@ -25,14 +25,14 @@ Step = Callable[[], object]
 
 
 def compare(step: Step, *, exclude: Filter = None) -> Comparison:
-    """Runs `step` many times, now on PyTorch's kernels and now on ours, and returns a result that prints as a table.
+    """Runs `step` many times, now on PyTorch's kernels and now on ours, and returns a result that prints as a verdict.
 
     `step` takes no arguments, and includes the backward pass. `exclude` is as for `use_gems`.
     """
     if not callable(step):
         raise TypeError(f"compare() takes a function that runs one step, but got {type(step).__name__}")
     excluded = read_filter(exclude, "exclude") & KNOWN
-    if not device.GPU_COUNT:
+    if not device.GPU_COUNT or device.why_off():
         return Comparison(_report_of(step, excluded))
     sides = use_gems(exclude=NAMES), use_gems(exclude=excluded)
 
@@ -51,6 +51,7 @@ def compare(step: Step, *, exclude: Filter = None) -> Comparison:
         _show(f"round {number + 1} of {ROUNDS}")
         for k in (0, 1) if number % 2 else (1, 0):  # so that a drift reaches both alike
             with sides[k]:
+                overrides.stand_aside()
                 torch.cuda.reset_peak_memory_stats()
                 seconds[k].append(_seconds(step, steps))
                 peaks[k] = max(peaks[k], torch.cuda.max_memory_allocated())
@@ -60,14 +61,18 @@ def compare(step: Step, *, exclude: Filter = None) -> Comparison:
     theirs, ours = (Side(1e3 * statistics.median(seconds[k]), peaks[k] / 2**20) for k in (0, 1))
 
     _show("profiling")
-    steps, reached = min(steps, MOST_PROFILED_STEPS), sides[1].report()
-    costs = []
+    steps, events = min(steps, MOST_PROFILED_STEPS), []
+    reached = sides[1].report()
     for side in sides:
         with side:
-            costs.append(costs_in(events_of(lambda: _seconds(step, steps)), reached, steps))
+            overrides.stand_aside()
+            events.append(events_of(lambda: _seconds(step, steps)))
+    costs = [costs_in(own, reached, steps) for own in events]
     operators = {name: (costs[0].get(name, Cost()), costs[1].get(name, Cost())) for name in {**costs[0], **costs[1]}}
+    reach = reach_of(events[0], events[1], [name for name, row in reached.items() if row["gems"]], steps)
+    busy = min(1, device_us_in(events[0], steps) / 1e3 / theirs.milliseconds)
     _show("done", end="\n")
-    return Comparison(report, theirs, ours, speedup, noise, operators, excluded)
+    return Comparison(report, theirs, ours, speedup, noise, operators, excluded, reach, busy)
 
 
 def _report_of(step: Step, excluded: frozenset[str]) -> Report:

@@ -1,8 +1,10 @@
 """`use_gems`, `enable` and their friends, as users call them."""
 
+import functools
 import os
 import threading
 import warnings
+from collections.abc import Iterable
 from contextlib import ContextDecorator
 
 from ..registry import NAMES, PUBLIC
@@ -45,13 +47,14 @@ class use_gems(ContextDecorator):  # noqa: N801 (upstream's name)
         unused: Filter = None,
     ) -> None:
         if exclude is not None and unused is not None:
-            raise TypeError("use_gems() takes `exclude` or its earlier name `unused`, not both")
-        names = select(include, unused if exclude is None else exclude)
+            raise TypeError("Give `exclude` or its earlier name `unused`, not both")
+        exclude = unused if exclude is None else exclude
+        names = KNOWN if include is None and exclude is None else select(include, exclude)
         self._settings = Settings(names, strict, Recording(path, once) if record else None)
 
     def __enter__(self) -> "use_gems":
         opening = Opening(self._settings, is_enabling=False)
-        opening.guard = end_with(self, lambda *_: state.end(opening))
+        opening.guard = end_with(self, functools.partial(state.end, opening))
         state.begin(opening)
         return self
 
@@ -75,9 +78,14 @@ def enable(
     record: bool = False,
     once: bool = False,
     path: LogPath = None,
+    *,
+    exclude: Filter = None,
+    include: Filter = None,
+    strict: bool = False,
 ) -> None:
-    """Replaces all operators but `unused` until `disable()`. Upstream's `lib` and `registrar` have no effect."""
-    _replace_enabled(use_gems(exclude=unused, record=record, once=once, path=path))
+    """As `use_gems`, until `disable()`. Give its arguments by name. Upstream's `lib` and `registrar` have no effect."""
+    _refuse_a_filter(lib, "enable(exclude=...) or enable(include=...)")
+    _replace_enabled(use_gems(exclude, include, record, once, path, strict=strict, unused=unused))
 
 
 def only_enable(
@@ -87,17 +95,26 @@ def only_enable(
     record: bool = False,
     once: bool = False,
     path: LogPath = None,
+    *,
+    strict: bool = False,
 ) -> None:
     """As `enable`, for the operators in `include` alone."""
+    _refuse_a_filter(lib, "only_enable(include=...)")
     names = read_filter(include, "include")
     if not names:
         warnings.warn("only_enable() was given no operators, so it enables none.", stacklevel=2)
-    _replace_enabled(use_gems(exclude=NAMES, include=names & KNOWN, record=record, once=once, path=path))
+    _replace_enabled(use_gems(NAMES, names & KNOWN, record, once, path, strict=strict))
+
+
+def _refuse_a_filter(lib: object, advice: str) -> None:
+    if isinstance(lib, Iterable | os.PathLike):
+        raise TypeError(f"The first argument is a torch.library.Library, but got {lib!r:.80}. Write {advice}.")
 
 
 def disable() -> None:
     """Undoes `enable` or `only_enable`. Open `use_gems` contexts stay in force."""
     _replace_enabled(None)
+    state.overrides.stand_aside()
 
 
 def report() -> Report:

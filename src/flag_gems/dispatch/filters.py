@@ -1,12 +1,13 @@
 """Turns `include` and `exclude`, as lists or as YAML files, into the names to enable."""
 
 import difflib
+import functools
 import os
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..registry import ALL_NAMES, REGISTRY
+from ..registry import ALL_NAMES, OWN_NAMES, REGISTRY
 from .yaml_files import read_yaml
 
 Filter = str | os.PathLike[str] | Iterable[str] | None
@@ -18,10 +19,15 @@ MOST_NAMES_COMPARED = 1000  # with the known ones, which is slow
 
 def select(include: Filter, exclude: Filter) -> frozenset[str]:
     """A non-empty `include` wins over `exclude`."""
-    if included := read_filter(include, "include"):
-        return KNOWN & included
+    if included := read_filter(include, "include"):  # an operator of our own brings the adapters that lead to it
+        return (KNOWN & included) | OWN_NAMES | _following(included & OWN_NAMES)
     excluded = read_filter(exclude, "exclude")
-    return KNOWN - excluded - {row.name for row in REGISTRY if excluded.intersection(row.follows)}
+    return KNOWN - excluded - _following(excluded)
+
+
+@functools.lru_cache
+def _following(names: frozenset[str]) -> frozenset[str]:
+    return frozenset(row.name for row in REGISTRY if names.intersection(row.follows))
 
 
 def read_filter(given: Filter, kind: str) -> frozenset[str]:

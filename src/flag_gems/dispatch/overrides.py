@@ -4,20 +4,25 @@ import ctypes
 import dataclasses
 import functools
 import logging
+from array import array
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..registry import REGISTRY, Row
+from ..registry import OWN_NAMES, REGISTRY, Row
 from ..runtime.arguments import COMPRESSED_LAYOUTS
 from ..runtime.compat import dispatcher
 from ..runtime.compat.tensors import is_tracked
-from ..runtime.cpp_executor import Planned
+from ..runtime.cpp_executor import Planned, lock
 from ..runtime.entries import IN_PYTHON, OFF, ON, Entries, Entry
 from ..runtime.fallback import DecomposeError, PlannerError, UnsupportedError, is_rejection, reason_of
 from . import counts
 from .composites import entries_around_autograd
+from .holds import Names
 
 NAMES = tuple(dict.fromkeys(row.name for row in REGISTRY if row.function))
+SWITCHED = (*NAMES, *sorted(OWN_NAMES), None)  # None is for the operators of our own that no filter names
+# Python's entries outlive their context, since registering them takes as long as passing this many calls on.
+MOST_IDLE_CALLS = 300
 
 
 class FallbackError(RuntimeError):
@@ -44,39 +49,60 @@ class Derivative(NamedTuple):
     has_saved: bool = False  # whether PyTorch's own node has been made by then
 
 
+@functools.lru_cache
+def _settings_for(names: Names, excluded: Names, strict: bool, in_python: bool) -> tuple[Names, array]:
+    """The operators of aten among `names`, and the value of each switch. The last says whether a call may fall back."""
+    on, setting = names.union(OWN_NAMES, [None]) - excluded, IN_PYTHON if in_python else ON
+    return names.intersection(NAMES), array("q", [*[setting if name in on else OFF for name in SWITCHED], not strict])
+
+
 class Overrides:
     """Process-wide, since a backward pass runs on autograd's own threads. The caller holds the lock to switch."""
 
     def __init__(self, is_strict: Callable[[], bool], is_on: Callable[[str, bool], bool]) -> None:
-        self.entries = Entries()
-        self.registered: frozenset[str] = frozenset()
+        self.entries = Entries(self._note_idle_call)
+        self.registered: Names = frozenset()
         self.derivatives: list[Derivative] = []
         self._is_strict, self._is_on = is_strict, is_on
-        self._on: tuple[frozenset[str], int] | None = frozenset(), ON  # None if a switch was interrupted
-        self._switches = {name: ctypes.c_int64() for name in NAMES}
-        self._is_lenient = ctypes.c_int64(1)
-        self.own_operators = ctypes.c_int64(ON)  # their switch, which is never off
+        self._on: Names | None = frozenset()  # None if a change was interrupted
+        self._settings = array("q", _settings_for(frozenset(), frozenset(), False, False)[1])  # one copy sets them all
+        *switches, self._is_lenient = [
+            ctypes.c_int64.from_buffer(self._settings, place * self._settings.itemsize)
+            for place in range(len(self._settings))
+        ]
+        self.switches = dict(zip(SWITCHED, switches, strict=True))
+        self._idle_calls = 0
         self._entries_of = functools.cache(self._new_entries)
 
-    def switch(self, names: frozenset[str], strict: bool, in_python: bool) -> None:
-        """Turns on these operators, and turns off the rest. With `strict`, `is_strict` is asked at each fallback."""
-        names = names.intersection(self._switches)  # the others are adapters
+    def switch(self, names: Names, excluded: Names, strict: bool, in_python: bool) -> None:
+        """Turns on these operators, and those of our own that are not `excluded`, and turns off the rest.
+
+        With `strict`, `is_strict` is asked at each fallback.
+        """
+        names, settings = _settings_for(names, excluded, strict, in_python)
         before, self._on = self._on, None
-        setting = IN_PYTHON if in_python else ON
-        self._is_lenient.value, self.own_operators.value = not strict, setting
         if before is None:
             self.registered = frozenset()
-        if missing := names - self.registered:
+        if not (names is self.registered or names <= self.registered):
+            missing = names - self.registered
             self.entries.attach([entry for name in NAMES if name in missing for entry in self._entries_of(name)])
-            self.registered |= missing
-        for name in names ^ before[0] if before and before[1] == setting else NAMES:
-            self._switches[name].value = setting if name in names else OFF
-        # Removing a kernel that another thread is inside trips an internal assert of PyTorch's.
-        may_have_pythons = not self.entries.executor and (self.registered or before is None)
-        if not names and may_have_pythons and dispatcher.is_only_thread():
-            self.entries.detach_all()
-            self.registered = frozenset()
-        self._on = names, setting
+            self.registered = names if self.registered <= names else self.registered | names
+        self._settings[:] = settings
+        self._on, self._idle_calls = names, 0
+
+    def stand_aside(self) -> None:
+        """Removes Python's entries while all are off, since they slow down PyTorch's own calls."""
+        with lock:
+            # Removing a kernel that another thread is inside trips an internal assert of PyTorch's.
+            if not (self._on is None or self._on or self.entries.executor) and dispatcher.is_only_thread():
+                self._on = None
+                self.entries.detach_all()
+                self.registered = self._on = frozenset()
+
+    def _note_idle_call(self, entry: Entry) -> None:
+        self._idle_calls += 1
+        if self._idle_calls % MOST_IDLE_CALLS == 0 and self.entries.survives_removal(entry):
+            self.stand_aside()
 
     def _new_entries(self, name: str) -> list[Entry]:
         own = [
@@ -89,7 +115,7 @@ class Overrides:
         entries = {(entry.overload, entry.key): entry for entry in own}
         for derivative in (derivative for derivative in self.derivatives if derivative.name == name):
             place = derivative.overload, derivative.key
-            passing = Entry(*place, lambda *_, **__: NotImplemented, self._switches[name], None, COMPRESSED_LAYOUTS)
+            passing = Entry(*place, lambda *_, **__: NotImplemented, self.switches[name], None, COMPRESSED_LAYOUTS)
             entries[place] = self._with_derivative(entries.get(place, passing), derivative)
         return list(entries.values())
 
@@ -106,7 +132,7 @@ class Overrides:
         def repair(_keyset: Any, *args: Any, **kwargs: Any) -> Any:
             return row.function(*args, **kwargs)
 
-        return [Entry(overload, key, repair, self._switches[row.name], None, row.layouts) for key in row.keys]
+        return [Entry(overload, key, repair, self.switches[row.name], None, row.layouts) for key in row.keys]
 
     def _override(self, row: Row, overload: Any) -> list[Entry]:
         function, name = row.implementation, row.name
@@ -134,5 +160,5 @@ class Overrides:
 
         logger = logging.getLogger(row.function.__module__)
         planned = Planned(function, logger, counter_of, self._is_lenient) if row.is_planned else None
-        own = [Entry(overload, key, override, self._switches[name], planned, row.layouts) for key in row.keys]
+        own = [Entry(overload, key, override, self.switches[name], planned, row.layouts) for key in row.keys]
         return entries_around_autograd(overload) + own if row.skips_autograd else own

@@ -21,6 +21,7 @@ from .overrides import count_fallback
 
 Kernel = Callable[..., Any]
 
+NAME_OF: dict[str, str] = {}  # the name in reports, for that in a profile
 _SILENT = logging.Logger("", logging.INFO)
 _stand_ins: dict[Any, tuple[Kernel, Kernel]] = {}  # each operator's `plain` and `fake`
 
@@ -32,7 +33,8 @@ def define(
     fake: Kernel | None = None,
     planner: Planner | None = None,
     keys: tuple[str, ...] = BACKEND,
-    counted_as: str | None = None,
+    name: str | None = None,
+    is_counted: bool = True,
 ) -> Any:
     """Returns the new operator's overload.
 
@@ -41,7 +43,8 @@ def define(
         fake: the shape of the result. With it, tracers keep the operator whole, and without it they look into `plain`.
         planner: takes the calls at `keys`, without Python once the C++ executor is built. If there is no `plain`, its
             refusals are raised, and its callers in Python reach it through this operator.
-        counted_as: its name in reports, and in the log of the package of `plain`. Without one it is a part of others.
+        name: of the row in the registry that it belongs to. Filters, reports and the log of `plain`'s package use it.
+        is_counted: false for a step that only prepares for another.
     """
     LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
     overload = getattr(torch.ops.flag_gems, schema.partition("(")[0]).default
@@ -55,6 +58,9 @@ def define(
         _stand_ins[overload] = general, fake
     if planner is None:
         return overload
+    counted_as = name if is_counted else None
+    if name:
+        NAME_OF[overload.name()] = name
 
     def counter_of(refusal: Exception | None) -> ctypes.c_int64 | None:
         """A refused call passes beneath, to `kernel`, which counts it."""
@@ -62,12 +68,12 @@ def define(
 
     (key,), kernel = keys, general
     if plain:
-        LIBRARY.impl(overload, kernel := with_fallback(planner.run_in_python, plain, counted_as), key)
+        LIBRARY.impl(overload, kernel := with_fallback(planner.run_in_python, plain, name, is_counted), key)
     else:
         planner.run = overload
     planned = Planned(planner.function, _logger_of(general, counted_as), counter_of, ctypes.c_int64(0))
     with lock:
-        entry = Entry(overload, key, lambda _, *args: kernel(*args), state.overrides.own_operators, planned)
+        entry = Entry(overload, key, lambda _, *args: kernel(*args), state.overrides.switches[name], planned)
         state.overrides.entries.attach_in_cpp(entry)
     return overload
 
@@ -76,26 +82,26 @@ def _logger_of(plain: Kernel, name: str | None) -> logging.Logger:
     return logging.getLogger(plain.__module__.rpartition(".")[0]) if name else _SILENT
 
 
-def with_fallback(ours: Kernel, plain: Kernel, name: str | None = None) -> Kernel:
-    """Calls `ours`, or where that refuses, `plain`. With a `name`, both are counted."""
+def with_fallback(ours: Kernel, plain: Kernel, name: Any, is_counted: bool) -> Kernel:
+    """Calls `ours`, or `plain` where that refuses or is excluded."""
     line, logger = f"GEMS {name}".upper(), _logger_of(plain, name)
 
     def kernel(*arguments: Any) -> Tensor:
-        if state.can_run_kernels():
+        if name not in state.excluded_own and state.can_run_kernels():
             state.is_quick_to_switch()  # which hands the planners to the C++ executor, once that is built
             try:
                 result = ours(*arguments)
             except UnsupportedError as reason:
-                if name or isinstance(reason, PlannerError):
-                    count_fallback(name or plain.__name__, reason, state.is_strict())
+                if is_counted or isinstance(reason, PlannerError):
+                    count_fallback(name, reason, state.is_strict())
             else:
-                if name:
+                if is_counted:
                     counts.count((name, None))
                     logger.debug(line)
                 return result
         return plain(*arguments)
 
-    kernel.__code__ = kernel.__code__.replace(co_name=name or plain.__name__)  # which a recorded line shows
+    kernel.__code__ = kernel.__code__.replace(co_name=name)  # which a recorded line shows
     dispatcher.hide_from_compile(kernel)
     return kernel
 

@@ -1,13 +1,18 @@
 """Who ran the calls of each operator during some periods, and why not we."""
 
+import textwrap
 from collections import OrderedDict
 from typing import Any
 
 import yaml
 from tabulate import tabulate
 
-from ..registry import NAMES
+from ..registry import ALL_NAMES
+from ..runtime import device
 from . import counts
+
+WIDTH = 100
+_UNBROKEN: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
 
 
 class Report(dict[str, dict[str, Any]]):
@@ -15,12 +20,18 @@ class Report(dict[str, dict[str, Any]]):
 
     def __str__(self) -> str:
         if not self:
-            return "No call reached an operator of flag_gems."
-        rows = [
-            (name, row["gems"], row["native"], "\n".join(f"{calls} for {why}" for why, calls in row["reasons"].items()))
+            reason = device.why_off()
+            return f"flag_gems is off: {reason}." if reason else "No call reached an operator of flag_gems."
+        rows = [(name, row["gems"], row["native"]) for name, row in self.items()]
+        return "\n\n".join([tabulate(rows, ["calls of", "flag_gems", "PyTorch"]), *self.explanations()])
+
+    def explanations(self) -> list[str]:
+        """A paragraph for each reason why PyTorch ran some calls."""
+        return [
+            textwrap.fill(f"{name}: PyTorch ran {calls} call{'s' * (calls != 1)}. Reason: {why}", WIDTH, **_UNBROKEN)
             for name, row in self.items()
+            for why, calls in row["reasons"].items()
         ]
-        return tabulate(rows, ["operator", "gems", "native", "why native"])
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It is saved as the kind of dict that `torch.load` accepts, which any program can read."""
@@ -35,8 +46,8 @@ class Tally:
     """Counts calls while it runs. Starting or stopping it twice does nothing more. The caller serialises this."""
 
     def __init__(self) -> None:
-        self._counted: dict[counts.Outcome, int] = {}  # in the periods that have ended
-        self._totals_at_start: dict[counts.Outcome, int] | None = None
+        self._counted = 0  # in the periods that have ended, packed as `counts.totals` is
+        self._totals_at_start: int | None = None
 
     def start(self) -> None:
         if self._totals_at_start is None:
@@ -46,15 +57,12 @@ class Tally:
         self._counted, self._totals_at_start = self._so_far(), None
 
     def report(self) -> Report:
-        counted, found = self._so_far(), Report()
-        for name in dict.fromkeys([*NAMES, *[owner for owner, _ in counted]]):  # fused operators last
-            reasons = {reason: calls for (owner, reason), calls in counted.items() if owner == name and calls}
-            if reasons:
+        counted, found = counts.by_outcome(self._so_far()), Report()
+        for name in ALL_NAMES:
+            if reasons := {reason: calls for (owner, reason), calls in counted.items() if owner == name}:
                 found[name] = {"gems": reasons.pop(None, 0), "native": sum(reasons.values()), "reasons": reasons}
         return found
 
-    def _so_far(self) -> dict[counts.Outcome, int]:
-        earlier, start = self._counted, self._totals_at_start
-        if start is None:
-            return earlier
-        return {key: earlier.get(key, 0) + total - start.get(key, 0) for key, total in counts.totals().items()}
+    def _so_far(self) -> int:
+        start = self._totals_at_start
+        return self._counted if start is None else self._counted + counts.totals() - start

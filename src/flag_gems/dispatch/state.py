@@ -10,16 +10,20 @@ from typing import Any
 
 import triton
 
+from ..registry import OWN_NAMES
 from ..runtime import cpp_executor, device
 from ..runtime.build import POLL_SECONDS
 from ..runtime.compat import dispatcher
 from ..runtime.cpp_executor import lock
 from ..runtime.fallback import warn_of_slow_path, warn_once
 from .adapters import Adapters
+from .filters import KNOWN
 from .holds import Hold, Names
-from .overrides import Overrides
+from .overrides import FallbackError, Overrides
 from .recording import Recording, record_to
 from .reports import Tally
+
+NONE: Names = frozenset()
 
 
 @dataclass(eq=False)
@@ -89,14 +93,16 @@ def holding(names: Names, replayed: Sequence[Names] = ()) -> Iterator[Hold]:
 openings: list[Opening] = []  # outermost first
 _holds: list[Hold] = []
 standing_recordings: list[Recording] = []
-wanted_by_contexts: Names = frozenset()
+wanted_by_contexts: Names = NONE
+excluded_own: Names = NONE  # the operators of our own that are off
 _numbers = itertools.count()  # which order a thread's contexts and holds
 overrides = Overrides(is_strict, is_on)
 adapters = Adapters(lock)
 
 
 def slows_pytorch() -> bool:
-    """Whether PyTorch's own calls pass through Python, whose entries outlive a context while other threads run."""
+    """Whether PyTorch's own calls pass through Python's entries, which cannot be removed while other threads run."""
+    overrides.stand_aside()
     return bool(overrides.registered and not overrides.entries.executor)
 
 
@@ -106,8 +112,7 @@ def can_run_kernels() -> bool:
     if reason := device.why_unavailable():
         warn_once(f"flag_gems leaves PyTorch's own kernels in place: {reason}.")
     elif not device.KNOWN_TRITON:
-        consequence = "it launches kernels from Python and leaves out those that use shared memory, which is slower"
-        warn_of_slow_path("Triton", triton.__version__, consequence)
+        warn_of_slow_path("Triton", triton.__version__, device.WITHOUT_KNOWN_TRITON)
     return not reason
 
 
@@ -132,6 +137,8 @@ def wait_for_executor(patience: float) -> None:
 
 def begin(opening: Opening) -> None:
     if not can_run_kernels():
+        if opening.settings.strict and device.GPU_COUNT and not device.switched_off():
+            raise FallbackError(f"strict=True forbids PyTorch's kernels, but {device.why_unavailable()}")
         return
     try:
         with lock:
@@ -143,12 +150,12 @@ def begin(opening: Opening) -> None:
         raise
 
 
-def end(opening: Opening) -> None:
+def end(opening: Opening, *_: object) -> None:
     """It may be called again, and is if it was interrupted inside a `with` statement."""
     with lock:
         if opening in openings:
             openings.remove(opening)
-        if not any(other.settings.tally is opening.settings.tally for other in openings):
+        if not (openings and any(other.settings.tally is opening.settings.tally for other in openings)):
             opening.settings.tally.stop()
         apply()
         opening.guard = None
@@ -156,6 +163,8 @@ def end(opening: Opening) -> None:
 
 def _names_of_contexts() -> Names:
     """Each thread's innermost context decides for it, and an operator is on if any thread wants it."""
+    if len(openings) == 1:  # whose set has been hashed already
+        return openings[0].settings.names
     innermost = {opening.thread: opening.settings for opening in openings}
     return frozenset().union(*(settings.names for settings in innermost.values()))
 
@@ -170,16 +179,17 @@ def _names_with_holds() -> Names:
 
 
 def apply() -> None:
-    global wanted_by_contexts
-    wanted_by_contexts = _names_of_contexts() if openings else frozenset()
+    global wanted_by_contexts, excluded_own
+    wanted_by_contexts = _names_of_contexts() if openings else NONE
+    excluded_own = OWN_NAMES - wanted_by_contexts if openings and wanted_by_contexts is not KNOWN else NONE
     names, recordings, strict = _names_with_holds() if _holds else wanted_by_contexts, standing_recordings, False
-    if openings:
-        contexts = [opening.settings for opening in openings]
-        strict = any(settings.strict for settings in contexts)
-        recordings = [*recordings, *[settings.recording for settings in contexts if settings.recording]]
+    for opening in openings:
+        strict |= bool(opening.settings.strict)
+        if opening.settings.recording:
+            recordings = [*recordings, opening.settings.recording]
     record_to(recordings)
     adapters.switch(names)
-    overrides.switch(names, strict, in_python=bool(recordings))
+    overrides.switch(names, excluded_own, strict, bool(recordings))
 
 
 # A compiled function may open a context, and then runs these as they are.

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..dispatch.own_operators import differentiable, with_fallback
 from ..kernels.common.dtypes import computed_in, divided_in
 from ..ops._common.combining import EXTREMES
+from ..ops.graph.edges import NAME
 from ..ops.graph.shared_sorts import shared_sort, sharing_pays
 from ..runtime.compat.tensors import is_subclass_like, is_transforming
 from ..runtime.compat.traces import once_in_a_trace
@@ -31,7 +32,7 @@ class Ties(NamedTuple):
 
 NO_TIES = Ties()
 
-_shared_sort = with_fallback(shared_sort, _unfused.sorted_edges)
+_shared_sort = with_fallback(shared_sort, _unfused.sorted_edges, NAME, is_counted=False)
 
 
 def sorted_edges(index: Tensor, size: int) -> Tensor:

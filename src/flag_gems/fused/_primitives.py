@@ -26,6 +26,8 @@ sorted_edges = define(
     _unfused.sorted_edges,
     fake=lambda index, _: index.new_empty(2, index.shape[0], dtype=torch.int32),
     planner=edges.sorted_edges,
+    name=edges.NAME,
+    is_counted=False,
 )
 reduced_edges = define(
     "_reduced_edges_no_grad(Tensor x, Tensor? weight, Tensor src, Tensor dst, Tensor by_dst, SymInt size, str reduce, "
@@ -33,12 +35,12 @@ reduced_edges = define(
     _unfused.reduced_edges,
     fake=lambda x, _weight, _src, _dst, _by_dst, size, *_: x.new_empty(size, *x.shape[1:]),
     planner=edges.reduced_edges,
-    counted_as=edges.NAME,
+    name=edges.NAME,
 )
 dotted_edges = define(
     f"_dotted_edges_no_grad(Tensor left, Tensor right, Tensor src, Tensor dst, Tensor by_src, {_TIES}) -> Tensor",
     _unfused.dotted_edges,
     fake=lambda left, _right, src, *_: left.new_empty(src.shape[0], left.shape[1]),
     planner=edges.dotted_edges,
-    counted_as=edges.NAME,
+    name=edges.NAME,
 )

@@ -1,9 +1,8 @@
-"""From which sizes `gather_reduce` is faster than the code that it would replace."""
+"""From which sizes `gather_reduce` is faster than the code that it would replace. Each rule says why it is not."""
 
 import math
 
 import torch
-from torch import Tensor
 
 from ..runtime.device import INTERPRETED, hardware
 from ..runtime.operand import VECTOR_BYTES
@@ -12,23 +11,33 @@ TERMS_AN_SM = 5 << 18  # with fewer, the host sets a layer's pace, and it takes 
 LEAST_EAGER_WIDTH, LEAST_COMPILED_WIDTH = 16, 64  # narrower rows don't repay the sort
 HIDDEN_WIDTH = 128  # a narrower layer is taken to follow ones as wide, which keep the card busy
 LEAST_DETERMINISTIC_TERMS = 1 << 24
+NOTHING_TO_DO = "Nothing needs changing."
+BY_HAND = "If a layer sums weighted rows of its neighbours, it can call flag_gems.fused.gather_reduce itself."
 
 
-def eager_fusing_pays(x: Tensor, edges: int) -> bool:
-    width = math.prod(x.shape[1:])
-    terms = edges * max(width, HIDDEN_WIDTH)
-    return INTERPRETED or (width >= LEAST_EAGER_WIDTH and terms >= TERMS_AN_SM * hardware(x.device).sms)
+def least_eager_edges(width: int, where: torch.device) -> tuple[int | None, str]:
+    """None if no number is enough."""
+    if width < LEAST_EAGER_WIDTH and not INTERPRETED:
+        return None, f"rows of under {LEAST_EAGER_WIDTH} features are faster unfused. {NOTHING_TO_DO}"
+    least = 0 if INTERPRETED else math.ceil(TERMS_AN_SM * hardware(where).sms / max(width, HIDDEN_WIDTH))
+    return least, f"graphs of under {least:,} edges are faster unfused at its width. {NOTHING_TO_DO}"
 
 
-def compiled_fusing_pays(edges: int, rows: int, width: int, itemsize: int, where: torch.device) -> bool:
+def why_compiled_fusing_loses(edges: int, rows: int, width: int, itemsize: int, where: torch.device) -> str | None:
     """Inductor fuses these into one kernel with atomics. We win on the terms that share a row of the result."""
     if INTERPRETED:
-        return True
+        return None
     if torch.are_deterministic_algorithms_enabled():  # it then writes out the terms, and PyTorch sorts them
-        return edges * width >= LEAST_DETERMINISTIC_TERMS
-    card = hardware(where)
-    # Atomics that stay in the cache are twice as fast, and without vectors we are no faster than those.
-    is_cached = 2 * rows * width * itemsize <= card.cache_bytes
-    if width < LEAST_COMPILED_WIDTH or (is_cached and width * itemsize % VECTOR_BYTES):
-        return False
-    return (edges - rows) * width >= (1 + is_cached) * TERMS_AN_SM * card.sms
+        least = LEAST_DETERMINISTIC_TERMS / width
+    else:
+        card = hardware(where)
+        # Atomics that stay in the cache are twice as fast, and without vectors we are no faster than those.
+        is_cached = 2 * rows * width * itemsize <= card.cache_bytes
+        if width < LEAST_COMPILED_WIDTH or (is_cached and width * itemsize % VECTOR_BYTES):
+            return f"Inductor's own kernel is as fast on rows of width {width}. {NOTHING_TO_DO}"
+        least = rows + (1 + is_cached) * TERMS_AN_SM * card.sms / width
+    return (
+        f"Inductor's own kernel is faster under about {float(f'{least:.2g}'):,.0f} edges. {NOTHING_TO_DO}"
+        if edges < least
+        else None
+    )

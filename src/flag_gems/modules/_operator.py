@@ -60,7 +60,7 @@ _spmm_no_grad = define(
     _plain.layer_spmm,
     fake=lambda x, *rest: x.new_empty(x.shape[0], rest[-2]),
     planner=sampled_blocks.layer_spmm,
-    counted_as=LAYER,
+    name=LAYER,
 )
 _sddmm_no_grad = define(
     "_layer_sddmm_no_grad(Tensor left, Tensor right, Tensor offsets, Tensor indices, SymInt height, SymInt width) "
@@ -68,7 +68,7 @@ _sddmm_no_grad = define(
     _plain.layer_sddmm,
     fake=lambda left, _right, _offsets, indices, *block: left.new_empty(indices.shape[0], *block),
     planner=sampled_blocks.layer_sddmm,
-    counted_as=LAYER,
+    name=LAYER,
 )
 _spmm = differentiable("BlockSparseLinear", _spmm_no_grad, _save_spmm, _spmm_backward, 3)
 _sddmm = differentiable("SampledBlocks", _sddmm_no_grad, _save_sddmm, _sddmm_backward)

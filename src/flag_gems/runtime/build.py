@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 import triton
 
+from .c_compiler import REMEDY
 from .fallback import warn_once
 
 SOURCE = Path(__file__).with_name("compat") / "executor.cpp"
@@ -25,6 +26,7 @@ SCRIPT = """{
     rm -r "$PWD" || mv log failed
 } </dev/null >/dev/null 2>&1 &"""
 CHECKSUM_BYTES = 64
+COST_OF_PYTHON = "Small calls then take 50 to 100 microseconds each, which is up to 9 times as long as PyTorch's"
 
 
 class Build:
@@ -50,8 +52,10 @@ class Build:
     def warn(self) -> None:
         error, self.failure = self.failure, None
         if error:
-            what = f"its C++ executor for torch {torch.__version__}"
-            warn_once(f"flag_gems could not build {what}, so small calls will take longer: {error}")
+            warn_once(
+                f"flag_gems could not build its C++ executor for torch {torch.__version__}: {error}. "
+                f"{COST_OF_PYTHON}. The build needs a C++20 compiler and Python's headers. Install them, {REMEDY}."
+            )
 
     def _advance(self) -> None:
         if self._folder is None:
@@ -77,6 +81,17 @@ class Build:
             raise OSError(f"{self._target} was damaged or removed as soon as it was built")
 
 
+def why_not_built() -> str | None:
+    """It starts no build."""
+    if _is_whole(_target()):
+        return None
+    try:
+        _compiler()
+    except OSError as error:
+        return f"{error}. {COST_OF_PYTHON}"
+    return "it has not been built. The first context starts that, and `python -m flag_gems warmup` waits for it"
+
+
 def _is_whole(library: Path) -> bool:
     content = library.read_bytes() if library.exists() else b""
     return hashlib.sha256(content[:-CHECKSUM_BYTES]).hexdigest().encode() == content[-CHECKSUM_BYTES:]
@@ -85,7 +100,7 @@ def _is_whole(library: Path) -> bool:
 def _compiler() -> list[str]:
     found = os.environ.get("CXX") or next(filter(shutil.which, ("c++", "g++", "clang++")), None)
     if not found:
-        raise OSError("there is no C++ compiler; install one, or name it in CXX")
+        raise OSError("there is no C++ compiler on PATH or in CXX")
     return shlex.split(found)
 
 

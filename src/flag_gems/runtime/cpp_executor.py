@@ -109,7 +109,7 @@ class Executor:
         return encode(plan, kernels, len(inputs), address, self._handle_of)
 
 
-def _is_wanted() -> bool:
+def is_wanted() -> bool:
     choice = os.environ.get("FLAG_GEMS_EXECUTOR", "").strip().lower()
     if choice not in ("", "python"):
         raise ValueError(f"FLAG_GEMS_EXECUTOR must be 'python' or unset, but is {choice!r}")
@@ -117,13 +117,17 @@ def _is_wanted() -> bool:
 
 
 _build = build.Build()
-_build.is_running = _is_wanted()
+_build.is_running = is_wanted()
 
 
 def may_load() -> bool:
     if _build.failure and has_loaded_a_kernel():  # until then the cause may stop kernels too, and their warning says it
         _build.warn()
     return _build.is_running or _build.library is not None
+
+
+def warn_of_failure() -> None:
+    _build.warn()
 
 
 def load(patience: float = 0) -> Executor | None:

@@ -1,12 +1,13 @@
 """Where the kernels run: a GPU, Triton's interpreter, or nowhere."""
 
 import functools
-import os
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import triton
+
+from .c_compiler import why_triton_cannot_start
 
 INTERPRETED: bool = bool(triton.knobs.runtime.interpret)
 # Unlike is_available(), this leaves CUDA uninitialised, so the importer can still fork.
@@ -21,23 +22,30 @@ support_fp64 = support_bf16 = support_int64 = True
 TRITON_RELEASE = tuple(int(part) for part in triton.__version__.split(".")[:2])
 # The releases whose private launcher we know. Others get Triton's public launch, and no `smem`.
 KNOWN_TRITON = (3, 6) <= TRITON_RELEASE <= (3, 9)
+WITHOUT_KNOWN_TRITON = "it launches kernels from Python and leaves out those that use shared memory, which is slower"
 HAS_SMEM = KNOWN_TRITON and vendor_name == "nvidia"
 TRITONS_OWN_SHARED_BYTES = 2048
 # A kernel must ask for more shared memory than this when it is loaded, and then gives up most of its L1 cache.
 ORDINARY_SHARED_BYTES = 48 * 1024
 
+_DISABLE = triton.knobs.env_str("FLAG_GEMS_DISABLE", "")  # each context asks, and `os.environ` is ten times as slow
+
 
 def switched_off() -> bool:
     """Whether FLAG_GEMS_DISABLE asks for PyTorch's kernels everywhere."""
-    return os.environ.get("FLAG_GEMS_DISABLE", "").strip().lower() in ("1", "true", "yes", "on")
+    return _DISABLE.get().strip().lower() in ("1", "true", "yes", "on")
 
 
 def why_unavailable() -> str | None:
     """Why no kernel can run in this process, or None if they can."""
     if INTERPRETED or GPU_COUNT:
-        return None
+        return None if INTERPRETED else why_triton_cannot_start()
     cause = "PyTorch finds no GPU" if torch.backends.cuda.is_built() else "this PyTorch is built without GPU support"
     return f"{cause}, and TRITON_INTERPRET=1 was not set before flag_gems was imported"
+
+
+def why_off() -> str | None:
+    return "FLAG_GEMS_DISABLE is set" if switched_off() else why_unavailable()
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """Kernels of ours in PyTorch's dispatcher. They are Python's until executor.cpp is built, and its own from then on."""
 
 import ctypes
+import inspect
+import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -38,15 +40,18 @@ class _Registration(NamedTuple):
 class Entries:
     """Any thread may call an operator meanwhile. The caller holds `lock` around `attach` and `detach_all`.
 
-    Either may be interrupted anywhere, and then called again.
+    Either may be interrupted anywhere, and then called again. `on_idle_call` hears of each call that one of Python's
+    entries passes on because it is off.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, on_idle_call: Callable[[Entry], None]) -> None:
+        self._on_idle_call = on_idle_call
         self._wanted: dict[Entry, None] = {}  # until executor.cpp takes over
         self._own: list[Entry] = []
         self.executor: cpp_executor.Executor | None = None
         self._in_python: dict[Entry, _Registration] = {}
         self._retired: list[Any] = []  # kernels that a thread may have been inside when they were removed
+        self._running: Any = None  # likewise, the latest that removed itself
 
     def are_in_cpp(self) -> bool:
         """Moves them to executor.cpp if it has become ready. The first call starts its build."""
@@ -73,6 +78,14 @@ class Entries:
         """For Python's entries, which slow every call down. No other thread may be inside the dispatcher."""
         self._wanted = {}
         self._detach_in_python()
+
+    def survives_removal(self, entry: Entry) -> bool:
+        """For the entry's kernel to ask. It is kept alive, which will do unless the call is inside a second one."""
+        kernels = [frame for frame, _ in traceback.walk_stack(inspect.currentframe()) if frame.f_code is self._code]
+        if len(kernels) == 1 and dispatcher.is_only_thread():
+            self._running = dispatcher.current_kernel(entry.overload, entry.key)
+            return True
+        return False
 
     def _take_over(self, executor: cpp_executor.Executor | None) -> cpp_executor.Executor | None:
         if executor is None:
@@ -108,7 +121,8 @@ class Entries:
 
         def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
             is_ours = entry.on.value and not self.executor  # whose entry, above this one, has had its turn
-            self.are_in_cpp()
+            if not (self.are_in_cpp() or is_ours):
+                self._on_idle_call(entry)
             result = entry.kernel(keyset, *args, **kwargs) if is_ours and entry.concerns(args) else NotImplemented
             if result is not NotImplemented:
                 return result
@@ -123,6 +137,7 @@ class Entries:
             return self._renew(entry).call_boxed(keyset, *args, **kwargs)
 
         dispatcher.hide_from_compile(kernel)
+        self._code = kernel.__code__
         return kernel
 
     def _renew(self, entry: Entry) -> Any:

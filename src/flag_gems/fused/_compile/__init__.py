@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from ...dispatch import state
+from ...dispatch import counts, state
 from ...runtime.compat import dynamo
 from ...runtime.device import INTERPRETED
 from ...runtime.imports import when_imported
@@ -13,9 +13,12 @@ from .rewriting import rewrite
 NAME = "torch_compile"
 
 
-def _rewrite(graph: torch.fx.Graph) -> None:
-    if state.can_run_kernels():
-        rewrite(graph)
+def _rewrite(graph: torch.fx.Graph) -> str | None:
+    return rewrite(graph) if state.can_run_kernels() else "flag_gems was off when the graph was compiled."
+
+
+def _count(reason: str | None) -> None:
+    counts.count((NAME, reason))
 
 
 def _settings() -> tuple[bool, ...]:
@@ -24,6 +27,6 @@ def _settings() -> tuple[bool, ...]:
 
 def install() -> None:
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
-    rewriting = dynamo.Rewriting(_rewrite, files, _settings, lambda: state.is_on(NAME))
+    rewriting = dynamo.Rewriting(_rewrite, files, _settings, lambda: state.is_on(NAME), _count)
     state.adapters.add(NAME, dynamo.MODULE, rewriting.switch)
     when_imported(dynamo.MODULE, lambda: rewriting.register("flag_gems"))

@@ -5,6 +5,7 @@ It runs on the joint graph of forward and backward, before it is decided which t
 
 import functools
 import math
+import sys
 import warnings
 from typing import Any
 
@@ -15,9 +16,10 @@ from torch.fx import Graph, Node
 from ...ops._common.checks import FLOATS
 from ...runtime.compat.dynamo import are_same_sizes, likely_size, traced_into
 from ...runtime.device import device
+from ...runtime.fallback import cause_of
 from .. import _primitives
 from .._primitives import by_heads
-from .._thresholds import compiled_fusing_pays
+from .._thresholds import BY_HAND, NOTHING_TO_DO, why_compiled_fusing_loses
 from .patterns import (
     Index,
     Product,
@@ -31,9 +33,14 @@ from .patterns import (
     value_of,
 )
 
+NO_SUM = f"it has no sum of floating-point rows by index on the GPU. {NOTHING_TO_DO}"
+UNKNOWN_SIZE = f"the size of its sum depends on data, so we cannot tell whether fusing pays. {BY_HAND}"
+UNKNOWN_TERMS = f"what it sums is not a contiguous product of weights and rows that are read by index. {BY_HAND}"
 
-def rewrite(graph: Graph) -> None:
-    edges = _Edges()
+
+def rewrite(graph: Graph) -> str | None:
+    """If nothing was fused, returns why not: the reason of the largest sum, with what to do."""
+    edges, has_fused, largest, reason = _Edges(), False, -1, NO_SUM
     for node in list(graph.nodes):
         value = value_of(node)
         if not (isinstance(value, Tensor) and value.device.type == device and value.dtype in FLOATS and node.users):
@@ -43,10 +50,15 @@ def rewrite(graph: Graph) -> None:
             fused = _fused_reduction(node, reduction, edges) if reduction else axes and _fused_dots(node, axes, edges)
         except Exception as error:  # the graph is still whole, and compiles without us
             warnings.warn(f"flag_gems leaves {node.target} to Inductor: {error!r}", stacklevel=1)
+            largest, reason = sys.maxsize, f"of a bug in flag_gems: {cause_of(error)}. Please report it."
             continue
-        if fused:
+        if isinstance(fused, Node):
             node.replace_all_uses_with(fused)
             _erase_unused(node)
+            has_fused = True
+        elif fused and reduction and (terms := likely_size(value_of(reduction.terms).numel())) > largest:
+            largest, reason = terms, fused
+    return None if has_fused else f"Nothing was fused in a compiled graph, because {reason}"
 
 
 class _Edges:
@@ -76,18 +88,17 @@ class _Edges:
         return function, index.identity, index.wraps, str(value_of(table).shape[0])
 
 
-def _fused_reduction(node: Node, reduction: Reduction, edges: _Edges) -> Node | None:
+def _fused_reduction(node: Node, reduction: Reduction, edges: _Edges) -> Node | str:
+    """What replaces the node, or why nothing does."""
     base, dst, terms, reduce = reduction
     result, like = value_of(node), value_of(terms)
     sizes = [likely_size(size) for size in (like.shape[0], result.shape[0], math.prod(like.shape[1:]))]
-    if not (
-        all(sizes)
-        and compiled_fusing_pays(sizes[0], sizes[1], sizes[2], result.dtype.itemsize, result.device)
-        and _is_contiguous(result)
-    ):
-        return None
-    if value_of(dst.vector).device != result.device or like.device != result.device:
-        return None
+    if not all(sizes):
+        return UNKNOWN_SIZE
+    if reason := why_compiled_fusing_loses(sizes[0], sizes[1], sizes[2], result.dtype.itemsize, result.device):
+        return reason
+    if not (_is_contiguous(result) and value_of(dst.vector).device == like.device == result.device):
+        return UNKNOWN_TERMS
     product = product_at(terms, like) or Product()
     ties = _oriented(product.ties, dst, base)
     reads = [*product.rows, *[side.rows[0] for side in ties[:1]]]
@@ -98,7 +109,7 @@ def _fused_reduction(node: Node, reduction: Reduction, edges: _Edges) -> Node | 
     elif reduce == "sum" and torch.are_deterministic_algorithms_enabled():
         x, src, weights, sides = terms, None, (), []
     else:
-        return None
+        return UNKNOWN_TERMS
     sort, positions = edges.sort(node, dst, base), edges.positions(node, dst, base)
     function = functools.partial(_reduce, reduce=reduce, dtype=result.dtype)
     start = None if is_zeros(base) else base

@@ -1,9 +1,11 @@
 """Makes torch.compile run one more pass on its joint graphs. Nothing here may run before Dynamo has been imported.
 
-Has run with torch 2.11 and 2.13. On a release that lacks one of the names in `switch`, compiled code stays as it is.
+Has run with torch 2.11 to 2.14. On a release that lacks a name in `is_known`, compiled code stays as it is.
 """
 
+import copy
 import functools
+import inspect
 import operator
 import sys
 from collections.abc import Callable, Sequence
@@ -16,59 +18,87 @@ from torch.fx import Graph, Node
 from ..fallback import warn_of_slow_path
 from .dispatcher import hide_from_compile
 
-MODULE, SETTING = "torch._dynamo", "joint_custom_post_pass"
+MODULE, JOINT, LATER = "torch._dynamo", "joint_custom_post_pass", "post_grad_custom_pre_pass"
+NOTE = "flag_gems: "
 INHERITED = "partitioner_tag", "recompute", "ac_graph_id", "stack_trace", "custom"
 
 
-class Rewriting:
-    """`rewrite` changes a graph in place. Cached graphs are reused while `files` and `settings()` stay the same.
+def is_known() -> bool:
+    frames = sys.modules[MODULE].eval_frame
+    return hasattr(frames, "_callback_from_stance") and hasattr(frames, "innermost_backend")
 
+
+class Rewriting:
+    """`rewrite` changes a graph in place, or returns why it did not. `count` is given that at each run of the graph.
+
+    Cached graphs are reused while `files` and `settings()` stay the same.
     While it is switched on, `is_wanted` decides for each call of a compiled function.
     """
 
     def __init__(
         self,
-        rewrite: Callable[[Graph], None],
+        rewrite: Callable[[Graph], str | None],
         files: Sequence[Path],
         settings: Callable[[], Any],
         is_wanted: Callable[[], bool],
+        count: Callable[[str | None], None],
     ) -> None:
         self.rewrite, self.files, self.settings = rewrite, tuple(map(str, files)), settings
-        self._is_wanted = is_wanted
+        self._is_wanted, self._count = is_wanted, count
         self._stance: Any = None  # Dynamo's own `_callback_from_stance`
+        self._patch = self._callback_for
 
     def switch(self, on: bool) -> None:
         frames: Any = sys.modules[MODULE].eval_frame
-        current = getattr(frames, "_callback_from_stance", None)
-        if on and not (current and hasattr(frames, "innermost_backend")):
+        if not on:
+            if self._stance and frames._callback_from_stance is self._patch:
+                frames._callback_from_stance = self._stance
+        elif self._stance or is_known():
+            self._stance, frames._callback_from_stance = self._stance or frames._callback_from_stance, self._patch
+        else:
             warn_of_slow_path("torch", torch.__version__, "torch.compile fuses nothing of ours inside a context")
-        elif on and current != self._callback_for:
-            self._stance, frames._callback_from_stance = self._stance or current, self._callback_for
-        elif not on and current == self._callback_for:
-            frames._callback_from_stance = self._stance
 
     def register(self, name: str) -> None:
         def backend(graph: Any, inputs: Any, mode: str | None = None, options: Any = None) -> Any:
-            inductor = torch._TorchCompileInductorWrapper(mode, options, None)
-            inductor.config = self.added_to(inductor.config)
-            return inductor(graph, inputs)
+            return self.compiled(torch._TorchCompileInductorWrapper(mode, options, None), graph, inputs)
 
         sys.modules[MODULE].register_backend(backend, name)
 
-    def added_to(self, config: dict[str, Any]) -> dict[str, Any]:
+    def compiled(self, inductor: Any, *args: Any, **kwargs: Any) -> Any:
+        """What `inductor` returns, with our passes added to its settings.
+
+        A graph from the caches skips the passes, but repeats what was added to Inductor's counters while its code
+        was generated. So a second pass, which runs at that time, puts the first one's answers there.
+        """
         from torch._inductor import config as defaults
 
-        users = config.get(SETTING, getattr(defaults, SETTING))
-        return config | {
-            SETTING: _pass_class()(self, users if isinstance(users, list | tuple) else [users] if users else [])
-        }
+        counters, answers = sys.modules[MODULE].utils.counters, list[str]()
+        before = counters["inductor"].copy()
+        users = {setting: inductor.config.get(setting, getattr(defaults, setting)) for setting in (JOINT, LATER)}
+        passes: dict[str, Any] = {JOINT: lambda graph: answers.append(self.rewrite(graph) or "")}
+        if not users[LATER]:  # which may take further arguments
+            passes[LATER] = lambda _: counters["inductor"].update(NOTE + answer for answer in answers)
+        inductor.config = inductor.config | {key: _pass_class()(self, users[key], own) for key, own in passes.items()}
+        function = inductor(*args, **kwargs)
+        answers += [key.removeprefix(NOTE) for key in counters["inductor"] - before if key.startswith(NOTE)]
+        if not (answers and inspect.isfunction(function)):
+            return function
+        count, answer = self._count, min(answers, key=len) or None
+
+        @functools.wraps(function)
+        def counted(*arguments: Any) -> Any:
+            count(answer)
+            return function(*arguments)
+
+        return counted
 
     def _callback_for(self, callback: Any) -> Any:
         callback = self._stance(callback)
         if not callback or isinstance(callback, _Callback) or not self._is_wanted():
             return callback
         backend = sys.modules[MODULE].eval_frame.innermost_backend(callback)
-        return _Callback(self, callback, backend) if type(backend) is torch._TorchCompileInductorWrapper else callback
+        is_inductor = type(backend) in (torch._TorchCompileInductorWrapper, _inductor_class(self))
+        return _Callback(self, callback, backend) if is_inductor else callback
 
 
 hide_from_compile(Rewriting._callback_for)
@@ -91,29 +121,41 @@ class _Callback:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with torch._dynamo.convert_frame.compile_lock:
-            before = self._backend.config
+            before = type(self._backend)
             try:
-                self._backend.config = self._rewriting.added_to(before)
+                self._backend.__class__ = _inductor_class(self._rewriting)
                 return self._callback(*args, **kwargs)
             finally:
-                self._backend.config = before
+                self._backend.__class__ = before
+
+
+@functools.cache
+def _inductor_class(rewriting: Rewriting) -> Any:
+    class Inductor(torch._TorchCompileInductorWrapper):
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            plain: Any = copy.copy(self)
+            plain.__class__ = torch._TorchCompileInductorWrapper
+            return rewriting.compiled(plain, *args, **kwargs)
+
+    return Inductor
 
 
 @functools.cache
 def _pass_class() -> Any:
     from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 
-    class JointPass(CustomGraphPass):
+    class Pass(CustomGraphPass):
         """The user's passes go first, and see the graph that they always did."""
 
-        def __init__(self, rewriting: Rewriting, users: Sequence[Any]) -> None:
-            self._rewriting, self._users = rewriting, users
+        def __init__(self, rewriting: Rewriting, users: Any, own: Callable[[Graph], None]) -> None:
+            self._rewriting, self._own = rewriting, own
+            self._users = users if isinstance(users, list | tuple) else [users] if users else []
 
         def __call__(self, graph: Graph) -> None:
-            for graph_pass in (*self._users, self._rewriting.rewrite):
+            for graph_pass in (*self._users, self._own):
                 graph_pass(graph)
 
-        def __deepcopy__(self, _: Any) -> "JointPass":
+        def __deepcopy__(self, _: Any) -> "Pass":
             return self
 
         def uuid(self) -> Any:
@@ -122,7 +164,7 @@ def _pass_class() -> Any:
             files = (*self._rewriting.files, __file__)
             return (get_hash_for_files(files), repr(self._rewriting.settings()), *theirs) if all(theirs) else None
 
-    return JointPass
+    return Pass
 
 
 def traced_into(before: Node, function: Callable[..., Any], *arguments: Any) -> Node:

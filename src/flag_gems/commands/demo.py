@@ -1,5 +1,7 @@
 """The first sample of each operator, checked and timed through `use_gems()`."""
 
+import os
+import subprocess
 import sys
 import warnings
 from typing import Any
@@ -8,12 +10,12 @@ import torch
 import triton
 from tabulate import tabulate
 
-from .dispatch.contexts import use_gems
-from .dispatch.overrides import FallbackError
-from .dispatch.state import wait_for_executor
-from .registry import NAMES
-from .runtime.device import INTERPRETED
-from .sample_calls import Call, agrees, calls_of
+from ..dispatch.contexts import use_gems
+from ..dispatch.overrides import FallbackError
+from ..dispatch.state import wait_for_executor
+from ..registry import NAMES
+from ..runtime.device import GPU_COUNT, INTERPRETED, switched_off, why_off
+from ..sample_calls import Call, agrees, calls_of
 
 
 def _microseconds(call: Call) -> float:
@@ -26,13 +28,22 @@ def _verdict(name: str, call: Call) -> str:
         with use_gems(strict=True) as gems:
             result = call.run()
     except FallbackError:
-        return "RAN NATIVE"
+        return "FELL BACK"
     if name not in gems.report():
         return "NOT REACHED"
     return "ok" if agrees(name, result, expected) else "WRONG"
 
 
-def run() -> bool:
+def main() -> int:
+    if (reason := why_off()) and (GPU_COUNT or switched_off()):
+        print(f"There is nothing to check: {reason}.", file=sys.stderr)
+        return 1
+    if reason:  # Triton chooses between compiling and interpreting when it is imported, which has already happened
+        return subprocess.call([sys.executable, "-m", "flag_gems"], env={**os.environ, "TRITON_INTERPRET": "1"})
+    return 0 if _check_all() else 1
+
+
+def _check_all() -> bool:
     """Prints the table, and returns whether every operator ran on our kernels and matched PyTorch."""
     torch.manual_seed(0)
     warnings.filterwarnings("ignore", ".* is in beta")
@@ -52,8 +63,8 @@ def run() -> bool:
             with use_gems():
                 ours = _microseconds(call)
             rows[-1] += native[name], ours, native[name] / ours
-    headers = ["operator", "result"] + (["native (us)", "gems (us)", "speedup"] if native else [])
+    headers = ["operator", "result"] + (["PyTorch (us)", "flag_gems (us)", "speedup"] if native else [])
     print(f"\nfloat32 table of {shape[0]} x {shape[1]}")
-    print("Products take a matrix with about a fifth of its blocks stored, which native multiplies as a dense one.")
+    print("Products take a matrix with about a fifth of its blocks stored, which PyTorch multiplies as a dense one.")
     print(tabulate(rows, headers, floatfmt=("", "", ".1f", ".1f", ".2f")))
     return all(row[1] == "ok" for row in rows)

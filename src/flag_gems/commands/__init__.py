@@ -1,0 +1,1 @@
+"""What `python -m flag_gems` can do."""

@@ -1,0 +1,32 @@
+"""Whether Triton has the C compiler with which it builds its link to the GPU."""
+
+import functools
+import os
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import triton
+
+REMEDY = "as with `apt install g++ python3-dev`"
+
+
+@functools.cache
+def why_triton_cannot_start() -> str | None:
+    if (lack := _what_is_lacking()) is None:
+        return None
+    try:  # its cache may hold what it needs. Asking takes time and initialises CUDA, so that comes last.
+        triton.runtime.driver.active.get_current_target()
+    except (RuntimeError, OSError, subprocess.SubprocessError):
+        return f"Triton needs {lack}. Install a compiler and Python's headers, {REMEDY}"
+    return None
+
+
+def _what_is_lacking() -> str | None:
+    compiler = shutil.which(os.environ["CC"]) if "CC" in os.environ else shutil.which("gcc") or shutil.which("clang")
+    if not compiler or subprocess.run([compiler, "--version"], capture_output=True).returncode:
+        return "a C compiler, and there is none that runs"
+    if not Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists():
+        return "Python.h, which is missing"
+    return None
