@@ -15,7 +15,7 @@ from flag_gems.dispatch.state import wait_for_executor
 from . import models, timers
 from .cases import randint, randn
 
-ROUNDS, PAIRS, STEPS = 15, 100, 12
+ROUNDS, PAIRS, STEPS = 15, 500, 2
 
 
 def milliseconds(call):
@@ -49,7 +49,7 @@ def test_switching(bench):
 
 
 def one_context_and_many(step):
-    """A step's milliseconds in each way. The host drifts by more than their difference, so rounds are paired."""
+    """A small step's milliseconds in each way. The host drifts by more than their difference, so they alternate."""
 
     def with_a_new_one():
         with flag_gems.use_gems():

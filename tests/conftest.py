@@ -17,8 +17,10 @@ from triton.runtime import KernelInterface
 
 import flag_gems
 from flag_gems.dispatch.inspection import forget_plans
+from flag_gems.fused import _thresholds
 from flag_gems.kernels.bsr import block_product
 from flag_gems.ops._common import advanced, checks
+from flag_gems.patches import _torch_geometric
 from flag_gems.runtime import cpp_executor, device, executor
 from flag_gems.runtime.compat import driver
 from flag_gems.runtime.plan import Variant
@@ -110,6 +112,21 @@ def replan(monkeypatch):
     forget_plans()
     yield monkeypatch
     forget_plans()
+
+
+@pytest.fixture
+def any_size_is_fused(monkeypatch):
+    """On a GPU too. The adapter of PyTorch Geometric remembers the thresholds."""
+
+    def forget():
+        if "torch_geometric" in sys.modules and (found := adapter()):
+            found._outlook.cache_clear()
+
+    adapter = _torch_geometric._adapter
+    monkeypatch.setattr(_thresholds, "INTERPRETED", True)
+    forget()
+    yield
+    forget()
 
 
 @pytest.fixture

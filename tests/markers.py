@@ -78,9 +78,9 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def _notice_missing_markers(request):
-    before = counts.totals()
+    before = counts.snapshot()
     yield
     if request.node.path.parent == OPERATOR_TESTS:
-        ran = {outcome[0].lstrip("_") for outcome in counts.by_outcome(counts.totals() - before)}
+        ran = {outcome[0].lstrip("_") for outcome in counts.added_in([(before, counts.snapshot())])}
         if ran and MODULES.keys().isdisjoint(mark.name for mark in request.node.iter_markers()):
             warnings.warn(f"{request.node.originalname} lacks a marker of {', '.join(sorted(ran))}", stacklevel=1)

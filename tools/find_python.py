@@ -19,7 +19,7 @@ RUN = ["torch", "triton", "numpy", "yaml", "tabulate", "tqdm"]
 TEST = [  # a module of each package in pyproject.toml's `test` extra
     *("pytest", "pytest_cov", "xdist", "hypothesis", "expecttest", "coverage", "diff_cover"),
     *("transformers", "safetensors", "torch_geometric", "matplotlib"),
-    *("ruff", "mypy", "black", "isort", "yaml-stubs", "tabulate-stubs", "tqdm-stubs"),
+    *("ruff", "mypy", "black", "isort", "yaml-stubs", "tabulate-stubs"),
 ]
 MODULES = {"run": RUN, "test": [*RUN, *TEST]}
 

@@ -24,9 +24,9 @@ from flag_gems.utils import libentry
 logger = logging.getLogger(__name__)
 
 TILE, COPY_TILE = 128, 2048
-# Scattered writes are several times faster in the L2 cache. So a destination of a few
+# Scattered writes are several times faster in the L2 cache. So a destination of some
 # times this size is written one window after another, for which the index is reread.
-WINDOW_BYTES, MOST_WINDOWS = 16 << 20, 4
+WINDOW_BYTES, MOST_WINDOWS = 22 << 20, 12
 SPARSE = 16  # with this many elements for each index, most of them are left alone
 # Few backends have atomics for narrow types, and a 16-bit sum stalls: 256 + 1 is 256
 # in bf16. So these are summed in a wider copy.

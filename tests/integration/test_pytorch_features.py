@@ -54,7 +54,7 @@ def test_every_operator_on_a_side_stream_and_in_a_graph(name):
             torch.cuda._sleep(10_000_000)
             beside = call.map(torch.clone).run()
         torch.cuda.synchronize()
-        gems_assert_equal(beside, expected)
+        assert agrees(name, beside, expected)
         if not can_capture:
             return
         with torch.cuda.graph(graph):
@@ -63,7 +63,7 @@ def test_every_operator_on_a_side_stream_and_in_a_graph(name):
         if captured is not later:
             captured.copy_(later)
     graph.replay()
-    gems_assert_equal(replayed, expected)
+    assert agrees(name, replayed, expected)
 
 
 def network(table, index):

@@ -12,7 +12,6 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import flag_gems
-from flag_gems.patches import _torch_geometric
 
 from ..accuracy_utils import DEVICE
 from ..conftest import ALL_SAMPLES
@@ -110,12 +109,7 @@ def is_refused(function, values, cell):
     return False
 
 
-@pytest.fixture(autouse=True)
-def _any_size_is_fused(monkeypatch):
-    monkeypatch.setattr(_torch_geometric, "eager_fusing_pays", lambda *_: True)
-
-
-@pytest.mark.usefixtures("unmeasured")
+@pytest.mark.usefixtures("unmeasured", "any_size_is_fused")
 @pytest.mark.parametrize(("name", "cell"), [case for name in SUBJECTS for case in cells_of(name)])
 def test_seams(name, cell):
     subject, plain = SUBJECTS[name], Cell(None, "", False, cell.hooks, None, cell.asks)

@@ -11,6 +11,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import flag_gems
+from flag_gems.dispatch import state
 from flag_gems.fused import _thresholds
 from flag_gems.patches import _torch_geometric as adapter
 from flag_gems.runtime.device import Hardware
@@ -18,22 +19,13 @@ from flag_gems.runtime.device import Hardware
 from ..accuracy_utils import DEVICE, ROOT, indices, run_python
 
 pyg = pytest.importorskip("torch_geometric.nn")
-pytestmark = pytest.mark.filterwarnings("ignore:The usage of `scatter")
+pytestmark = [pytest.mark.filterwarnings("ignore:The usage of `scatter"), pytest.mark.usefixtures("any_size_is_fused")]
 
 NODES, WIDTH = 7, 4
 
 
-@pytest.fixture(autouse=True)
-def _any_size_is_fused(monkeypatch):
-    monkeypatch.setattr(_thresholds, "INTERPRETED", True)
-    adapter._adapter()._outlook.cache_clear()
-    yield
-    monkeypatch.undo()
-    adapter._adapter()._outlook.cache_clear()
-
-
 @pytest.fixture
-def small_card(monkeypatch):
+def small_card(any_size_is_fused, monkeypatch):
     monkeypatch.setattr(_thresholds, "INTERPRETED", False)
     monkeypatch.setattr(_thresholds, "hardware", lambda _: Hardware(2, 0, 0))
 
@@ -294,6 +286,7 @@ def test_another_release_is_left_alone(monkeypatch):
     before = patched()
     monkeypatch.setattr("torch_geometric.__version__", "3.0.0")
     monkeypatch.setattr(adapter, "_adapter", adapter._adapter.__wrapped__)
+    monkeypatch.setitem(state.adapters._switches, "torch_geometric", adapter.new_switch())
     with flag_gems.use_gems():
         assert patched() == before
 

@@ -12,7 +12,7 @@ import yaml
 
 import flag_gems
 from flag_gems import use_gems
-from flag_gems.dispatch import state
+from flag_gems.dispatch import counts, reports, state
 from flag_gems.registry import NAMES
 
 from ..accuracy_utils import UNMEASURED, aten, data, indices, run_python
@@ -313,3 +313,13 @@ def test_an_unwritable_log_leaves_nothing_enabled(tmp_path, ours):
     with pytest.raises(IsADirectoryError), use_gems(record=True, path=tmp_path):
         pass
     assert not ours()
+
+
+def test_a_context_counts_over_many_uses_and_many_reasons():
+    gems, uses = use_gems(), 2 * reports.MOST_PERIODS + 3
+    for number in range(uses):
+        counts.count(("take", "between the uses"))
+        with gems:
+            counts.count(("take", None)), counts.count(("take", f"reason {number}"))
+    reasons = {f"reason {number}": 1 for number in range(uses)}
+    assert gems.report() == {"take": {"gems": uses, "native": uses, "reasons": reasons}}

@@ -68,8 +68,8 @@ def test_an_interrupt_at_any_line_leaves_nothing_on(entries, tmp_path):
                     break
                 if program is enable_and_disable:
                     flag_gems.disable()
-                totals = counts.totals()
-                assert both_forms() == [2, 2] and counts.totals() == totals and not state.openings, step
+                totals = counts.snapshot()
+                assert both_forms() == [2, 2] and counts.snapshot() == totals and not state.openings, step
                 with flag_gems.use_gems(include=names) as gems:
                     del interrupt
                     assert both_forms() == [2, 2]

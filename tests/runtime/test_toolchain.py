@@ -92,7 +92,7 @@ def test_real_faults(fault, tmp_path):
         for path in (*tmp_path.rglob("*.cubin"), *tmp_path.rglob("*.so")):
             path.write_text("cut short")
     done = run_python(fault, script=script, **environment)
-    assert done.stderr.count("flag_gems leaves") == 1
+    assert done.stderr.count("Warning: flag_gems leaves") == 1
     assert "could not build its C++ executor" not in done.stderr
     assert done.stdout.split()[-1] == ("unregistered" if fault == "no compiler" else "1")
 

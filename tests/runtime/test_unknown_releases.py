@@ -10,6 +10,7 @@ import flag_gems
 from flag_gems.dispatch import state
 from flag_gems.patches import _torch_geometric
 from flag_gems.runtime import device, fallback
+from flag_gems.runtime.compat import dynamo
 
 
 def assert_warns_once(message):
@@ -28,7 +29,7 @@ def test_triton(monkeypatch):
 
 def test_torch(monkeypatch):
     monkeypatch.delattr(torch._dynamo.eval_frame, "innermost_backend")
-    monkeypatch.setattr(state.adapters._switches["torch_compile"].__self__, "_stance", None)
+    monkeypatch.setitem(state.adapters._switches, "torch_compile", dynamo.Rewriting(None, [], *[None] * 3).new_switch())
     assert_warns_once("torch .*, so torch.compile fuses nothing")
 
 
@@ -36,4 +37,5 @@ def test_pytorch_geometric(monkeypatch):
     pytest.importorskip("torch_geometric")
     monkeypatch.setattr(sys.modules["torch_geometric"], "__version__", "9.0.0")
     monkeypatch.setattr(_torch_geometric, "_adapter", _torch_geometric._adapter.__wrapped__)
+    monkeypatch.setitem(state.adapters._switches, "torch_geometric", _torch_geometric.new_switch())
     assert_warns_once("PyTorch Geometric 9.0.0, so its layers are not fused")

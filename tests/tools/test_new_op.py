@@ -29,7 +29,7 @@ def run_tool(folder, *arguments, **options):
 @pytest.mark.skipif(ON_GPU, reason="the gate runs in the interpreter")
 def test_the_worked_example_passes_the_gate_is_exported_and_gets_a_planner(tmp_path):
     copy_from_project(
-        tmp_path, "src", "tests", "tools", "benchmark", "docs", "upstream", "pyproject.toml", ".gitignore"
+        tmp_path, "src", "tests", "tools", "benchmark", "docs", "upstream", "README.md", "pyproject.toml", ".gitignore"
     )
     commit_as_main(tmp_path)
     run_tool(tmp_path, "tools/new_op.py", "masked_fill")

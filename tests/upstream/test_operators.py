@@ -75,6 +75,7 @@ def test_any_shapes_and_strides(shape, dtype, index_dtype, drawn):
     assert_like_native("scatter_add_", x, dim - len(shape), index, src)
     reduce, include_self = drawn.draw(st.sampled_from(REDUCTIONS)), drawn.draw(st.booleans())
     assert_like_native("scatter_reduce_", x.clamp_(-3, 3), dim, index, src.sign(), reduce, include_self=include_self)
+    x.round_()  # after a mean, so that the next sums are exact again
     rows = drawn.draw(relaid(indices(shape[dim], (length,), index_dtype)))
     slices = drawn.draw(relaid(data((*shape[:dim], length, *shape[dim + 1 :]), dtype)))
     assert_like_native("index_add_", x, dim, rows, slices, alpha=2)

@@ -15,6 +15,7 @@ from .result import Cost
 # The profiler does not tell dense products from sparse ones, and the two sides differentiate by different operators.
 PRODUCTS = "matrix products"
 _PRODUCT_NAMES = {name for name, row in PUBLIC.items() if row.keys == SPARSE}
+_INDEXING = PUBLIC.keys() - _PRODUCT_NAMES
 _FUNCTIONS = {f"aten::{name}": name for name in ALL_NAMES}
 _PRODUCT_SHORTCUTS = {overload.name() for overload in shortcuts.PRODUCTS}
 
@@ -26,8 +27,12 @@ def events_of(run: Callable[[], object]) -> list[Any]:
 
 
 def costs_in(events: Iterable[Any], reached: Collection[str], steps: int) -> dict[str, Cost]:
-    """Of the `reached` functions. One inside another counts as part of that, since the sides nest them differently."""
-    rows = {f"aten::{name}": name for name in reached} | {key: name for key, name in NAME_OF.items() if name in reached}
+    """Of the `reached` functions, and of the other indexing on the GPU, which we may have fused away.
+
+    One inside another counts as part of that, since the sides nest them differently.
+    """
+    rows = {f"aten::{name}": name for name in (*reached, *_INDEXING)}
+    rows |= {key: name for key, name in NAME_OF.items() if name in reached}
     if _PRODUCT_NAMES.intersection(reached):
         rows |= dict.fromkeys([*[f"aten::{name}" for name in _PRODUCT_NAMES], *_PRODUCT_SHORTCUTS], PRODUCTS)
     costs: dict[str, Cost] = defaultdict(Cost)
@@ -38,7 +43,7 @@ def costs_in(events: Iterable[Any], reached: Collection[str], steps: int) -> dic
             cost.device_us += event.device_time_total / steps
             cost.host_us += event.cpu_time_total / steps
             cost.names |= {_FUNCTIONS[part.name] for part in _parts(event) if part.name in _FUNCTIONS}
-    return costs
+    return {name: cost for name, cost in costs.items() if cost.device_us or name in (*reached, PRODUCTS)}
 
 
 def device_us_in(events: Iterable[Any], steps: int, prefix: str = "") -> float:

@@ -14,12 +14,12 @@ class Adapters:
         self._wanted: frozenset[str] = frozenset()
         self._switches: dict[str, Callable[[bool], None]] = {}
 
-    def add(self, name: str, module: str, switch: Callable[[bool], None]) -> None:
-        """Once `module` has been imported, `switch` is told whether to be on. It may be told so again."""
+    def add(self, name: str, module: str, new_switch: Callable[[], Callable[[bool], None]]) -> None:
+        """The switch is made once `module` has been imported. It may be told the same thing twice."""
 
         def imported() -> None:
             with self._lock:
-                self._switches[name] = switch
+                self._switches[name] = switch = new_switch()
                 switch(name in self._wanted)
 
         when_imported(module, imported)

@@ -1,8 +1,11 @@
 """How many calls each operator has run, or sent to PyTorch, since the process began. A report is a difference."""
 
 import ctypes
+import functools
 import threading
 from array import array
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 Outcome = tuple[str, str | None]  # an operator's name, and why a call went to PyTorch or None if we ran it
@@ -16,7 +19,8 @@ _blocks: list[bytearray] = []
 _adding = threading.RLock()
 
 
-def _counter(outcome: Outcome) -> Any:
+def counter_of(outcome: Outcome) -> Any:
+    """Python adds to its first element."""
     if outcome not in _counters:
         with _adding:
             block, place = divmod(len(_counters), COUNTERS_IN_A_BLOCK)
@@ -27,20 +31,20 @@ def _counter(outcome: Outcome) -> Any:
 
 
 def count(outcome: Outcome) -> None:
-    _counter(outcome)[0] += 1
+    counter_of(outcome)[0] += 1
 
 
 def cpp_counter(outcome: Outcome) -> ctypes.c_int64:
-    return ctypes.c_int64.from_buffer(_counter(outcome), ctypes.sizeof(ctypes.c_int64))
+    return ctypes.c_int64.from_buffer(counter_of(outcome), ctypes.sizeof(ctypes.c_int64))
 
 
-def totals() -> int:
-    """All counters as the digits of one number, which a context reads at once. They only rise, so these subtract."""
-    return int.from_bytes(b"".join(_blocks), "little")
+# All counters as they are now. Each context takes two of these, and only a report looks into them.
+snapshot = functools.partial(b"".join, _blocks)
 
 
-def by_outcome(packed: int) -> dict[Outcome, int]:
-    """The counts in `totals`, or in a difference of them, that are not 0."""
+def added_in(periods: Iterable[tuple[bytes, bytes]]) -> Counter[Outcome]:
+    """Each period is two snapshots. Counters only rise, so all of them can be subtracted as one long number."""
+    added = sum(int.from_bytes(end, "little") - int.from_bytes(start, "little") for start, end in periods)
     outcomes = list(_counters)
-    words = array("q", packed.to_bytes(len(outcomes) * ctypes.sizeof(_Pair), "little"))
-    return {outcome: calls for k, outcome in enumerate(outcomes) if (calls := words[2 * k] + words[2 * k + 1])}
+    words = array("q", added.to_bytes(len(outcomes) * ctypes.sizeof(_Pair), "little"))
+    return +Counter({outcome: words[2 * k] + words[2 * k + 1] for k, outcome in enumerate(outcomes)})

@@ -1,7 +1,7 @@
 """Who ran the calls of each operator during some periods, and why not we."""
 
 import textwrap
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from typing import Any
 
 import yaml
@@ -12,6 +12,7 @@ from ..runtime import device
 from . import counts
 
 WIDTH = 100
+MOST_PERIODS = 32  # that a tally keeps before it adds them up
 _UNBROKEN: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
 
 
@@ -45,24 +46,27 @@ for dumper in (yaml.SafeDumper, yaml.Dumper):
 class Tally:
     """Counts calls while it runs. Starting or stopping it twice does nothing more. The caller serialises this."""
 
-    def __init__(self) -> None:
-        self._counted = 0  # in the periods that have ended, packed as `counts.totals` is
-        self._totals_at_start: int | None = None
+    _counted: Counter[counts.Outcome] | None = None  # in the earlier periods
+    _ended: tuple[tuple[bytes, bytes], ...] = ()  # snapshots around the later ones
+    _start: bytes | None = None
 
     def start(self) -> None:
-        if self._totals_at_start is None:
-            self._totals_at_start = counts.totals()
+        if self._start is None:
+            if len(self._ended) >= MOST_PERIODS:
+                vars(self).update(_counted=self._so_far(), _ended=())
+            self._start = counts.snapshot()
 
     def stop(self) -> None:
-        self._counted, self._totals_at_start = self._so_far(), None
+        if self._start is not None:
+            self._ended, self._start = (*self._ended, (self._start, counts.snapshot())), None
 
     def report(self) -> Report:
-        counted, found = counts.by_outcome(self._so_far()), Report()
+        counted, found = self._so_far(), Report()
         for name in ALL_NAMES:
             if reasons := {reason: calls for (owner, reason), calls in counted.items() if owner == name}:
                 found[name] = {"gems": reasons.pop(None, 0), "native": sum(reasons.values()), "reasons": reasons}
         return found
 
-    def _so_far(self) -> int:
-        start = self._totals_at_start
-        return self._counted if start is None else self._counted + counts.totals() - start
+    def _so_far(self) -> Counter[counts.Outcome]:
+        running = [] if self._start is None else [(self._start, counts.snapshot())]
+        return counts.added_in([*self._ended, *running]) + Counter(self._counted)

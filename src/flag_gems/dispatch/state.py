@@ -163,8 +163,6 @@ def end(opening: Opening, *_: object) -> None:
 
 def _names_of_contexts() -> Names:
     """Each thread's innermost context decides for it, and an operator is on if any thread wants it."""
-    if len(openings) == 1:  # whose set has been hashed already
-        return openings[0].settings.names
     innermost = {opening.thread: opening.settings for opening in openings}
     return frozenset().union(*(settings.names for settings in innermost.values()))
 
@@ -180,7 +178,8 @@ def _names_with_holds() -> Names:
 
 def apply() -> None:
     global wanted_by_contexts, excluded_own
-    wanted_by_contexts = _names_of_contexts() if openings else NONE
+    outermost = openings[0].settings.names if openings else NONE  # a new set would add to the cost of each context
+    wanted_by_contexts = _names_of_contexts() if len(openings) > 1 else outermost
     excluded_own = OWN_NAMES - wanted_by_contexts if openings and wanted_by_contexts is not KNOWN else NONE
     names, recordings, strict = _names_with_holds() if _holds else wanted_by_contexts, standing_recordings, False
     for opening in openings:

@@ -4,4 +4,4 @@ from ..dispatch.state import adapters as _adapters
 from . import _checkpoint, _torch_geometric
 
 _checkpoint.install()
-_adapters.add(_torch_geometric.NAME, "torch_geometric", _torch_geometric.switch)
+_adapters.add(_torch_geometric.NAME, "torch_geometric", _torch_geometric.new_switch)

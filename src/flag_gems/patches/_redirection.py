@@ -15,15 +15,12 @@ hide_from_compile(_relay)
 
 
 class Redirection:
-    """Exchanges the code of a function that has no closure and only positional parameters.
+    """Give `function` the second of `codes`, and its calls go to `target`. It may have no closure, and no keywords.
 
     `setattr` would empty Python's attribute caches for every subclass, which costs a small step tens of microseconds.
     """
 
     def __init__(self, function: Any, target: Callable[..., Any]) -> None:
-        self.function, self._codes = function, (function.__code__, _relay.__code__)
+        self.function, self.codes = function, (function.__code__, _relay.__code__)
         self.original = FunctionType(function.__code__, function.__globals__, argdefs=function.__defaults__)
         function.__kwdefaults__ = {"flag_gems_target": target}
-
-    def switch(self, on: bool) -> None:
-        self.function.__code__ = self._codes[on]

@@ -10,6 +10,7 @@ import math
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -48,7 +49,7 @@ class Outlook(NamedTuple):
     """For a class of layer, and a kind of features."""
 
     least_edges: int | None  # None if no graph is fused
-    outcome: counts.Outcome | None  # of a call on a smaller graph
+    counter: Any  # of the calls on a smaller graph
 
 
 class Messages:
@@ -89,11 +90,12 @@ class _Adapter:
 
         def select(layer: Any, x: Tensor, index: Tensor) -> Any:
             features = x.shape[1:] if type(x) in PLAIN else None  # whose sizes may be symbols otherwise
-            least_edges, outcome = self._outlook(type(layer), type(layer.aggr_module), features, x.device)
-            if outcome and state.is_on(NAME):
-                if least_edges is None or index.numel() < least_edges:
-                    counts.count(outcome)
-                elif reason := self._what_is_unusual(layer, x, index):
+            aggregation = type(layer._modules.get("aggr_module"))
+            least_edges, counter = self._outlook(type(layer), aggregation, features, x.device)
+            if least_edges is None or index.numel() < least_edges:
+                counter[0] += 1
+            elif state.is_on(NAME):
+                if reason := self._what_is_unusual(layer, x, index):
                     counts.count(_unfused(type(layer), reason))
                 elif messages := self._put_off(layer, x, index):
                     return messages
@@ -110,7 +112,7 @@ class _Adapter:
     def switch(self, on: bool) -> None:
         """Another thread's messages still need their aggregation. Somebody else's patch is left alone."""
         self._is_on = on
-        self._selection.switch(on)
+        self._selection.function.__code__ = self._selection.codes[on]
         if self._has_fused and not on:
             with self._lock:
                 self._has_fused = bool(self._pending)
@@ -128,7 +130,7 @@ class _Adapter:
 
     def _find_outlook(self, kind: Any, aggregation: type, features: Any, where: torch.device) -> Outlook:
         if kind.edge_update is self._attention and features is not None and len(features) == 1:
-            return Outlook(None, None)  # attention's scores are selected here too, and its rows come later
+            return Outlook(None, [0])  # attention's scores are selected here too, and its rows come later
         least_edges = None
         if kind.message not in self._messages:
             reason = OWN_METHOD["message"]
@@ -141,7 +143,7 @@ class _Adapter:
             reason = ODD_FEATURES
         else:
             least_edges, reason = least_eager_edges(math.prod(features), where)
-        return Outlook(least_edges, _unfused(kind, reason))
+        return Outlook(least_edges, counts.counter_of(_unfused(kind, reason)))
 
     def _what_is_unusual(self, layer: Any, x: Tensor, index: Tensor) -> str | None:
         if _method(layer, "message") not in self._messages:
@@ -208,8 +210,11 @@ def _adapter() -> _Adapter | None:
     return _Adapter(library) if getattr(selection, "__closure__", ()) is None else None
 
 
-def switch(on: bool) -> None:
-    if adapter := _adapter():
-        adapter.switch(on)
-    elif on:
+def new_switch() -> Callable[[bool], None]:
+    adapter = _adapter()
+    return adapter.switch if adapter else _warn
+
+
+def _warn(on: bool) -> None:
+    if on:
         warn_of_slow_path("PyTorch Geometric", sys.modules[NAME].__version__, "its layers are not fused")

@@ -28,5 +28,5 @@ def _settings() -> tuple[bool, ...]:
 def install() -> None:
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     rewriting = dynamo.Rewriting(_rewrite, files, _settings, lambda: state.is_on(NAME), _count)
-    state.adapters.add(NAME, dynamo.MODULE, rewriting.switch)
+    state.adapters.add(NAME, dynamo.MODULE, rewriting.new_switch)
     when_imported(dynamo.MODULE, lambda: rewriting.register("flag_gems"))

@@ -46,17 +46,21 @@ class Rewriting:
         self.rewrite, self.files, self.settings = rewrite, tuple(map(str, files)), settings
         self._is_wanted, self._count = is_wanted, count
         self._stance: Any = None  # Dynamo's own `_callback_from_stance`
-        self._patch = self._callback_for
 
-    def switch(self, on: bool) -> None:
-        frames: Any = sys.modules[MODULE].eval_frame
-        if not on:
-            if self._stance and frames._callback_from_stance is self._patch:
+    def new_switch(self) -> Callable[[bool], None]:
+        frames, patch = sys.modules[MODULE].eval_frame, self._callback_for
+
+        def switch(on: bool) -> None:
+            if on:
+                self._stance, frames._callback_from_stance = self._stance or frames._callback_from_stance, patch
+            elif frames._callback_from_stance is patch:
                 frames._callback_from_stance = self._stance
-        elif self._stance or is_known():
-            self._stance, frames._callback_from_stance = self._stance or frames._callback_from_stance, self._patch
-        else:
-            warn_of_slow_path("torch", torch.__version__, "torch.compile fuses nothing of ours inside a context")
+
+        def warn(on: bool) -> None:
+            if on:
+                warn_of_slow_path("torch", torch.__version__, "torch.compile fuses nothing of ours inside a context")
+
+        return switch if is_known() else warn
 
     def register(self, name: str) -> None:
         def backend(graph: Any, inputs: Any, mode: str | None = None, options: Any = None) -> Any:
