@@ -12,7 +12,7 @@ body:
   - type: textarea
     id: difference
     attributes:
-      label: What native does, and what happens instead
+      label: What PyTorch does, and what happens instead
       description: Include the traceback, and the output of `gems.report()`.
     validations:
       required: true
@@ -20,6 +20,6 @@ body:
     id: environment
     attributes:
       label: Environment
-      description: The first line that `python -m flag_gems` prints, which names the card, torch and Triton.
+      description: The output of `python -m flag_gems --version`.
     validations:
       required: true

@@ -1,5 +1,5 @@
 name: New operator or form
-description: An indexing or block-sparse call still runs on a native kernel.
+description: An indexing or block-sparse call still runs on PyTorch's kernel.
 labels: [operator]
 body:
   - type: input

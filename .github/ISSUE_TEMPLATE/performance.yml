@@ -12,14 +12,14 @@ body:
   - type: textarea
     id: timings
     attributes:
-      label: Native's time and ours, and how you measured them
-      description: Text, please, not a screenshot. `make bench` takes your shapes with `--shape_file`.
+      label: PyTorch's time and ours, and how you measured them
+      description: The output of `flag_gems.compare` will do, as text. `make bench` takes your shapes with `--shape_file`.
     validations:
       required: true
   - type: textarea
     id: environment
     attributes:
       label: Environment
-      description: The first line that `python -m flag_gems` prints, which names the card, torch and Triton.
+      description: The output of `python -m flag_gems --version`.
     validations:
       required: true

@@ -129,8 +129,15 @@ REGISTRY = (
     Row("addmv", addmv, "out", SPARSE, follows=("mm",)),
     *[
         Row(function.__name__, function, keys=SPARSE, is_planned=False, follows=("mm",))
-        for function in (sparse_sampled_addmm, _sparse_mm_reduce_impl, _sparse_mm_reduce_impl_backward)
+        for function in (sparse_sampled_addmm, _sparse_mm_reduce_impl_backward)
     ],
+    Row(  # whose derivative is counted as that backward
+        "_sparse_mm_reduce_impl",
+        _sparse_mm_reduce_impl,
+        keys=SPARSE,
+        is_planned=False,
+        follows=("mm", "_sparse_mm_reduce_impl_backward"),
+    ),
     Row("coalesce", coalesce, keys=COO, aten_name="_coalesce", follows=("index_add_",)),
     Row("sparse_add", sparse_add, "out", COO, layouts=DENSE, aten_name="add", follows=("index_add_",)),
     Row("sparse_mask", sparse_mask, keys=COO, layouts=DENSE, follows=("index",)),

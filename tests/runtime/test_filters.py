@@ -9,7 +9,7 @@ import flag_gems
 from flag_gems.dispatch import state
 from flag_gems.registry import NAMES
 
-from ..accuracy_utils import data, indices
+from ..accuracy_utils import DEVICE, data, indices
 
 
 def in_force(**filters):
@@ -163,3 +163,20 @@ def test_an_operator_that_needs_no_context_is_on_unless_it_is_excluded(name, lau
         with flag_gems.use_gems(include=[included]) as gems:
             torch.testing.assert_close(results(), expected)
         assert gems.report()[name]["gems"] >= 2
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="PyTorch has this reduction only on the CPU")
+@pytest.mark.filterwarnings("error:flag_gems ignores unknown")
+def test_excluding_any_name_of_a_report_takes_its_calls_away():
+    x, index, matrix = data((4, 4)).requires_grad_(), indices(4, (9,)), torch.eye(4).to_sparse_csr()
+
+    def report(excluded):
+        with flag_gems.use_gems(exclude=excluded) as gems:
+            products = torch.sparse.mm(matrix, x, "amax"), matrix @ x, torch.sparse.sampled_addmm(matrix, x, x).values()
+            rows = x[index], flag_gems.fused.gather_reduce(x, index, index, 4)
+            sum(term.sum() for term in (*products, *rows)).backward()
+            x.detach() + torch.sparse_coo_tensor(index[None], rows[0].detach(), x.shape).coalesce()
+        return gems.report()
+
+    assert len(names := list(report([]))) >= 9
+    assert [name for name in names if name in report([name])] == []

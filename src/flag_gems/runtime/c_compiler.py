@@ -18,14 +18,16 @@ def why_triton_cannot_start() -> str | None:
         return None
     try:  # its cache may hold what it needs. Asking takes time and initialises CUDA, so that comes last.
         triton.runtime.driver.active.get_current_target()
-    except (RuntimeError, OSError, subprocess.SubprocessError):
+    except Exception:  # of another type for each thing that it lacks
         return f"Triton needs {lack}. Install a compiler and Python's headers, {REMEDY}"
     return None
 
 
 def _what_is_lacking() -> str | None:
-    compiler = shutil.which(os.environ["CC"]) if "CC" in os.environ else shutil.which("gcc") or shutil.which("clang")
-    if not compiler or subprocess.run([compiler, "--version"], capture_output=True).returncode:
+    compiler = os.environ.get("CC") or shutil.which("gcc") or "clang"  # as Triton chooses
+    try:
+        subprocess.run([compiler, "--version"], capture_output=True, check=True)
+    except (OSError, subprocess.SubprocessError):
         return "a C compiler, and there is none that runs"
     if not Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists():
         return "Python.h, which is missing"
