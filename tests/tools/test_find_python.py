@@ -24,4 +24,4 @@ def test_the_test_target_asks_for_all_of_the_extra_and_all_that_a_test_skips_wit
     packages = re.findall(r'"([\w-]+)', extra)
     assert sorted(find_python.TEST) == sorted(modules.get(name, name.replace("-", "_")) for name in packages)
     source = "".join(path.read_text() for folder in ("tests", "benchmark") for path in (ROOT / folder).rglob("*.py"))
-    assert set() < set(re.findall(r'importorskip\("(\w+)', source)) <= set(find_python.TEST)
+    assert set() < set(re.findall(r'importorskip\("(\w+)', source)) <= set(find_python.MODULES["test"])
