@@ -38,6 +38,7 @@ if not ON_GPU:  # plans then run in executor.cpp, as they do on a GPU
     Driver().install(setattr)
 if device.INTERPRETED and device.TRITON_RELEASE <= (3, 7):
     quick_interpreter.remember_types()
+    quick_interpreter.skip_needless_promotions()
     quick_interpreter.hide_builtins_from_coverage()
 
 settings.register_profile(

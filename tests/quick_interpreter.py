@@ -2,6 +2,7 @@
 
 import sys
 
+import numpy as np
 import triton.language as tl
 from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
@@ -36,6 +37,30 @@ def remember_types():
 
     tl.block_type.__init__, tl.tensor.__init__ = block_init, tensor_init
     TritonSemantic.broadcast_impl_value, interpreter._get_np_dtype = broadcast_if_needed, remembered_dtype
+
+
+def skip_needless_promotions():
+    """Another quarter goes to finding that two operands have one type already."""
+    promoted, unchanged = TritonSemantic.binary_op_type_checking_impl, {"int1", "int32", "int64", "fp32"}
+
+    def spread(value, like):
+        data = like.handle.data
+        return tl.tensor(interpreter.TensorHandle(np.full(data.shape, value, data.dtype), like.dtype), like.type)
+
+    def operands(self, left, right, *args, **kwargs):
+        if type(left) is tl.tensor and left.dtype.name in unchanged:
+            if type(right) is int and left.dtype.name in ("int32", "int64") and abs(right) < 2**31:
+                return left, spread(right, left)
+            if type(right) is tl.tensor and right.dtype is left.dtype:
+                if left.shape is right.shape:
+                    return left, right
+                if not right.shape:
+                    return left, spread(right.handle.data[0], left)
+                if not left.shape:
+                    return spread(left.handle.data[0], right), right
+        return promoted(self, left, right, *args, **kwargs)
+
+    TritonSemantic.binary_op_type_checking_impl = operands
 
 
 def hide_builtins_from_coverage():

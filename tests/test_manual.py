@@ -42,7 +42,7 @@ def commands():
 
 @pytest.mark.parametrize("arguments", commands(), ids=lambda arguments: arguments[2])
 def test_a_command_runs(arguments):
-    assert run_python(*arguments, fresh=True, **UNMEASURED).stdout
+    assert run_python(*arguments, fresh="run" in arguments, **UNMEASURED).stdout
 
 
 @pages_with("yaml")

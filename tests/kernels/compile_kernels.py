@@ -244,7 +244,7 @@ def main(name, dtypes, operators, wide, most):
             call_operators(dtype)
     known |= {kernel.name for kernel in compiled}  # so that the samples add only the kernels that those calls miss
     dense = [name for name, row in ops.PUBLIC.items() if row.keys != ops.SPARSE]
-    call_samples(operators or dense, SAMPLE_SHAPES)
+    call_samples(operators or dense, SAMPLE_SHAPES if most > 1 else SAMPLE_SHAPES[1:2])
     assembly = "".join(kernel.asm.get("ptx", "") for kernel in compiled)
     instructions = sorted(
         {word for word in assembly.split() if word.startswith(("ld.", "atom.", "red.", "cp.", "wgmma."))}

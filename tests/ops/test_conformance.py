@@ -135,7 +135,7 @@ def test_samples(name, dtype):
     operator, reached = operator_named(name), set()
     for sample in samples(name, dtype, None if dtype == torch.float32 else SHARE):
         reached |= check(operator.op, sample, dtype, backward=False)
-    for sample in samples(name, dtype, SHARE):
+    for sample in samples(name, dtype, SHARE if dtype == torch.float32 else SHARE and 2):
         for relaid in (sample, strided(sample)):
             reached |= check(operator.op, relaid, dtype, backward=dtype in operator.supported_backward_dtypes(DEVICE))
         if operator.inplace_variant and not sample.broadcasts_input:

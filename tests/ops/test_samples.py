@@ -38,7 +38,9 @@ def test_results(name, dtype):
             # On a GPU, PyTorch lacks some dtypes, and its embedding_renorm_ is wrong for a transposed table.
             reference = sample.map(lambda tensor: tensor.to("cpu", copy=True))
             expected = [reference.run(), *reference.tensors]
-            for relay in (torch.clone, with_axes_reversed_in_memory):
+            # Unless all samples are wanted, the largest shape has one layout for each dtype.
+            relays = torch.clone, with_axes_reversed_in_memory
+            for relay in relays if ALL_SAMPLES or shape[0] < 10 else [relays[dtype != torch.float32]]:
                 ours, native = sample.map(relay), sample.map(relay)
                 with flag_gems.use_gems(strict=True) as gems:
                     found = [ours.run(), *ours.tensors]

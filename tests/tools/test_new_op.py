@@ -10,7 +10,7 @@ import skeleton
 from flag_gems.registry import NAMES
 
 from ..accuracy_utils import ROOT, UNMEASURED, run_python
-from ..conftest import ON_GPU
+from ..conftest import ALL_SAMPLES, ON_GPU
 from .repositories import commit_as_main, copy_from_project, git, needs_git
 
 for library in ("ruff", "black", "isort", "diff_cover"):
@@ -57,7 +57,8 @@ def test_the_worked_example_passes_the_gate_is_exported_and_gets_a_planner(tmp_p
     row = re.search(r'Row\("masked_fill".*', registry)[0]
     assert row in text
     (tmp_path / REGISTRY).write_text(registry.replace(row, row.replace(", is_planned=False", "")), encoding="utf-8")
-    printed = run_tool(tmp_path, "tools/gate_op.py", "masked_fill", "-rp").stdout
+    slow_to_collect = [] if ALL_SAMPLES else ["--ignore=tests/patches", "--ignore=tests/fused", "--ignore=tests/tools"]
+    printed = run_tool(tmp_path, "tools/gate_op.py", "masked_fill", "-rp", *slow_to_collect).stdout
     assert re.search(r"PASSED \S+::test_every_row_runs_new_sizes_without_python\[", printed)
     plan = run_tool(tmp_path, script=explaining, TRITON_INTERPRET="1").stdout
     assert "\n".join(plan.splitlines()[:3]) in text

@@ -120,10 +120,14 @@ def _reduce_or_scan_widely(self: Any, operands: Any) -> Any:
 
 def _patch_once(scopes: dict[frozenset[Any], Any], function: Any) -> Any:
     """The interpreter patches the language anew whenever a kernel calls a function, which takes half of its time."""
-    languages = frozenset([value for value in function.__globals__.values() if value is tl or value is tl.core])
-    if languages not in scopes:
+    if (languages := _languages_of(function)) not in scopes:
         scopes[languages] = _patch_language(function)
     return scopes[languages]
+
+
+@functools.cache
+def _languages_of(function: Any) -> frozenset[Any]:
+    return frozenset([value for value in function.__globals__.values() if value is tl or value is tl.core])
 
 
 def _patch_tensor_with_index(tensor: Any, scope: Any) -> None:
