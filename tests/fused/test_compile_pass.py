@@ -24,8 +24,7 @@ NODES, EDGES = 7, 41
 
 
 @pytest.fixture(autouse=True)
-def _any_size_is_fused(monkeypatch, tmp_path):
-    monkeypatch.setattr(_thresholds, "INTERPRETED", True)
+def _fresh_compiler(any_size_is_fused, monkeypatch, tmp_path):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     torch.compiler.reset()
     with torch._inductor.config.patch(compile_threads=1):  # a pool's threads would keep our entries in the dispatcher

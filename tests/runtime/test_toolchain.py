@@ -97,6 +97,12 @@ def test_real_faults(fault, tmp_path):
     assert done.stdout.split()[-1] == ("unregistered" if fault == "no compiler" else "1")
 
 
+def test_with_a_c_compiler_triton_is_not_started_to_find_that_out(monkeypatch):
+    monkeypatch.setattr(triton.runtime, "driver", spy := mock.Mock())
+    assert c_compiler.why_triton_cannot_start.__wrapped__() is None
+    assert not spy.mock_calls
+
+
 @pytest.mark.parametrize("lack", ["no compiler", "a broken compiler", "no headers"])
 @pytest.mark.parametrize("is_cached", [False, True])
 def test_without_a_c_compiler_nothing_is_turned_on_unless_the_cache_will_do(lack, is_cached, monkeypatch, tmp_path):

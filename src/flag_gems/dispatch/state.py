@@ -112,7 +112,8 @@ def can_run_kernels() -> bool:
     if reason := device.why_unavailable():
         warn_once(f"flag_gems leaves PyTorch's own kernels in place: {reason}.")
     elif not device.KNOWN_TRITON:
-        warn_of_slow_path("Triton", triton.__version__, device.WITHOUT_KNOWN_TRITON)
+        consequence = "it launches kernels from Python and leaves out those that use shared memory, which is slower"
+        warn_of_slow_path("Triton", triton.__version__, consequence)
     return not reason
 
 

@@ -22,7 +22,6 @@ support_fp64 = support_bf16 = support_int64 = True
 TRITON_RELEASE = tuple(int(part) for part in triton.__version__.split(".")[:2])
 # The releases whose private launcher we know. Others get Triton's public launch, and no `smem`.
 KNOWN_TRITON = (3, 6) <= TRITON_RELEASE <= (3, 9)
-WITHOUT_KNOWN_TRITON = "it launches kernels from Python and leaves out those that use shared memory, which is slower"
 HAS_SMEM = KNOWN_TRITON and vendor_name == "nvidia"
 TRITONS_OWN_SHARED_BYTES = 2048
 # A kernel must ask for more shared memory than this when it is loaded, and then gives up most of its L1 cache.
