@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -111,3 +112,15 @@ def run_python(*arguments, script=None, check=True, cwd=ROOT, fresh=False, **env
         done = forked.run(arguments, env, cwd, timeout=900)
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def run_ranks(ranks, *arguments, **environment):
+    """Under torchrun. With too few GPUs, the ranks use the CPU and the interpreter."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    on_cpu = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""} if torch.cuda.device_count() < ranks else {}
+    options = f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"
+    return run_python(
+        "-m", "torch.distributed.run", *options, *arguments, GLOO_SOCKET_IFNAME="lo", **on_cpu, **environment
+    )

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from . import derivatives as _derivatives  # noqa: F401
-from . import fused, modules, ops, runtime, testing, utils
+from . import fused, modules, ops, optim, runtime, testing, utils
 from . import patches as _patches  # noqa: F401
 from . import registry as _registry
 from .comparison.timing import compare
@@ -48,6 +48,7 @@ __all__ = [
     "modules",
     "only_enable",
     "ops",
+    "optim",
     "report",
     "runtime",
     "scatter_reduce_out",

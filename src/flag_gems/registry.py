@@ -146,6 +146,7 @@ REGISTRY = (
     Row("mm", gradient_in_stored_order, keys=SPARSE, layouts=DENSE, aten_name="sparse_mask", is_repair=True),
     Row("gather_reduce", is_own=True),
     Row("block_sparse_linear", is_own=True),
+    Row("embedding_bag_collection", is_own=True),
     Row("torch_compile", follows=("index", "_index_put_impl_", "scatter_add", "gather_reduce")),
     Row("torch_geometric", follows=("index_select", "scatter_add_", "scatter_reduce_", "gather_reduce")),
 )

@@ -17,8 +17,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
+from flag_gems import optim
 from flag_gems import registry as ops
 from flag_gems.kernels.scatter import update
+from flag_gems.modules import EmbeddingBagCollection
 from flag_gems.ops.graph import edges
 from flag_gems.ops.sparse import csr_products
 from flag_gems.ops.sparse.sampled_blocks import sampled_blocks
@@ -83,6 +85,7 @@ def call_operators(dtype):
         ops.index_put_(empty(9, 2**20), [index(1)], empty(1, 2**20), True)
         multiply_blocks(dtype)
         pool_bags(dtype)
+        train_tables(dtype)
         reduce_edges(dtype)
         sum_sparse_rows(dtype)
     torch.use_deterministic_algorithms(True)
@@ -119,6 +122,19 @@ def pool_bags(dtype):
     ops._embedding_bag_dense_backward(out, indices, indices, sizes, winners, 9, False, mode, scales)
     ops._embedding_bag_per_sample_weights_backward(out, table, indices, indices[:2], indices, 0)
     ops.index_reduce_(table, 0, indices, table[:1].expand(999, -1), "amin")
+
+
+def train_tables(dtype):
+    widths, rule = {torch.bfloat16: ((48, 512), "RowwiseAdagrad"), torch.float32: ((7, 64), "SparseAdam")}.get(
+        dtype, ((), None)
+    )
+    if widths:
+        tables = EmbeddingBagCollection([(9, width) for width in widths], ["sum", "mean"], dtype=dtype)
+        ids, weights = [torch.zeros(2, 999, dtype=torch.int64)] * 2, [torch.ones(2, 999, requires_grad=True), None]
+        tables(ids, None, weights).sum().backward()
+        getattr(optim, rule)(tables.parameters()).step()
+        if dtype == torch.float32:
+            tables[0].weight.grad.norm()
 
 
 def reduce_edges(dtype):

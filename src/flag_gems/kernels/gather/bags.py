@@ -3,6 +3,8 @@
 A thread group goes through one bag. A bag longer than `piece` is cut into pieces of that length, with the first two
 of them joined. At most one such piece then begins in each stretch of `piece` indices, which gives it a group and a slot
 in the workspace. A second launch reduces each long bag's slots as the first reduced rows.
+
+With `Features`, each bag reads its feature's table, and the results of one sample lie side by side.
 """
 
 from typing import Any, NamedTuple
@@ -18,6 +20,7 @@ from ...runtime.tracing import launch, workspace
 from ..common.access import vector_of
 from ..common.columns import load_columns, parts_for, store_columns
 from ..common.dtypes import Bias, computed_in, scaled, widen
+from ..common.features import IS_MEAN, PADDING, ROWS, WIDTH, Features, fact, place_of, table_of
 from ..common.pdl import follow_primary, launch_dependents
 from ..common.reductions import divide
 from ..common.search import count_below
@@ -44,6 +47,7 @@ class Bags(NamedTuple):
     mode: str  # "sum", "mean" or "max"
     padding: int = -1  # an index that is left out
     are_uneven: bool = False  # as a graph's degrees are
+    mean_width: int | None = None  # of several tables; `table` then only bounds them
 
 
 class BagResults(NamedTuple):
@@ -53,6 +57,7 @@ class BagResults(NamedTuple):
     bag_of: Pointer | None = None  # each index
     alpha: Int64 | None = None  # scales a result before it is rounded
     bias: Bias | None = None  # its matrix is like `out`, or `out` itself
+    features: Features | None = None
 
 
 def choose_piece(bags: Bags) -> int | None:
@@ -78,7 +83,7 @@ class Split(NamedTuple):
 
 def choose_split(bags: Bags) -> Split:
     table, mean_length = bags.table, bags.length // bags.total
-    width, vector, are_short = table.shape[1], vector_of(table), bags.length <= 2 * bags.total
+    width, vector, are_short = bags.mean_width or table.shape[1], vector_of(table), bags.length <= 2 * bags.total
     vector_bytes = vector * table.dtype.itemsize
     wanted = VECTOR_BYTES if bags.mode == "max" else SHORT_BAGS_BYTES if are_short else THREAD_BYTES
     parts = parts_for(width // vector, vector_bytes, wanted)
@@ -99,6 +104,7 @@ def plan_bags(bags: Bags, results: BagResults) -> None:
     slots = ceil_div(bags.length, piece) if piece else 0
     slot_programs = ceil_div(slots, groups) * strips
     is_lean = bags.mode != "max" and split.vector * table.dtype.itemsize == VECTOR_BYTES and not bags.weights
+    is_lean = is_lean and not results.features
     in_common: dict[str, Any] = {
         "max_offset": maximum(table.span, (maximum(bags.total, slots) + THREADS) * (width + 1), 2 * bags.length),
         "num_warps": split.threads // hardware(table.device).warp_size,
@@ -183,7 +189,13 @@ def gems_embedding_bag_kernel(
         start, end = tl.where(is_later, begins, start), tl.minimum(begins + piece, end)
     end = tl.where(wanted, end, start)
 
-    table, spread = table + column * column_stride, (width - column, SPLIT.lanes * SPLIT.vector, column_stride)
+    own_width = width
+    if results.features is not None:
+        table, own_width = table_of(results.features, bag, table, active), fact(results.features, bag, WIDTH, active)
+        rows, padding = fact(results.features, bag, ROWS, active), fact(results.features, bag, PADDING, active)
+        row_stride, column_stride = own_width, 1
+        end = tl.where(program % strips * (SPLIT.lanes * SPLIT.parts * SPLIT.vector) < own_width, end, start)
+    table, spread = table + column * column_stride, (own_width - column, SPLIT.lanes * SPLIT.vector, column_stride)
     own_place, in_bounds = start + team + tl.arange(0, SPLIT.threads) % SPLIT.sharers * SPLIT.teams, number >= 0
     leads = column < SPLIT.sharers * SPLIT.vector
     state = _no_rows(SPLIT, partials[0].dtype.element_ty, length.dtype)
@@ -198,7 +210,7 @@ def gems_embedding_bag_kernel(
             own_word = tl.where((place < end) & valid & (index != padding), index.to(length.dtype), -1)
             for sharer in tl.static_range(SPLIT.sharers):
                 word = _shared(own_word, sharer, SPLIT.sharers)
-                row = load_columns(table + word * row_stride, spread, (word >= 0) & (column < width), SPLIT)
+                row = load_columns(table + word * row_stride, spread, (word >= 0) & (column < own_width), SPLIT)
                 loaded += ((row, word, own_weight),)
         upcoming = _load_terms(indices, weights, own_place + step + SPLIT.unroll * SPLIT.teams, end, SPLIT)
         for ahead in tl.static_range(SPLIT.unroll):
@@ -221,7 +233,9 @@ def gems_embedding_bag_kernel(
         _finish(results, state, bag, (column, width), wanted, SPLIT)
         if results.sizes is not None:
             tl.store(results.sizes + bag + 1, 0, mask=(bag + 1 == count) & (has_last_offset > 0))
-    if ENDS == "exact":
+    if results.features is not None:
+        tl.device_assert(in_order | ~active, OPERATOR + ": offsets must rise from 0 to the number of ids")
+    elif ENDS == "exact":
         tl.device_assert(in_order | ~active, OPERATOR + ": compressed indices must rise from 0 to nnz")
     else:
         tl.device_assert(in_order | ~active, "offsets must rise from 0 to at most the number of indices")
@@ -337,7 +351,16 @@ def _finish(
         starts, spread = results.bias.matrix + bag * width + column, (width - column, SPLIT.lanes * SPLIT.vector, 1)
         bias = load_columns(starts, spread, mask & (column < width), SPLIT)
         total += scaled(widen(bias), results.bias.factor)
-    _store(results, (total, held, words), bag, columns, mask, SPLIT)
+    if results.features is None:
+        _store(results, (total, held, words), bag, columns, mask, SPLIT)
+    else:
+        is_mean = fact(results.features, bag, IS_MEAN, mask) > 0
+        total *= divide(tl.full(held.shape, 1, tl.float32), tl.where(is_mean, tl.maximum(held, 1), 1))[:, None]
+        left = fact(results.features, bag, WIDTH, mask) - column
+        out = results.out + place_of(results.features, bag, mask) + column
+        store_columns(out, total, (left, SPLIT.lanes * SPLIT.vector, 1), left > 0, SPLIT)
+        if results.sizes is not None:
+            tl.store(results.sizes + bag, held, mask=mask & (column == 0))
 
 
 @triton.jit

@@ -26,8 +26,20 @@ def is_in_constructors_backward() -> bool:
     return node is not None and node.name() == "SparseCompressedTensorBackward0"
 
 
+def is_plain_backward() -> bool:
+    """Whether the running pass accumulates into every leaf, unlike `autograd.grad` and `backward(inputs=...)`."""
+    return torch.autograd._is_checkpoint_valid()
+
+
+def has_gradient_hooks(leaf: Tensor) -> bool:
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
 def is_wanted(ctx: Any, place: int) -> bool:
-    """Whether the running pass needs the gradient of that input. `needs_input_grad` speaks of any pass."""
+    """Whether the running pass needs the gradient of that input. `needs_input_grad` speaks of any pass.
+
+    All inputs before it must be tensors.
+    """
     try:
         return ctx.needs_input_grad[place] and torch._C._will_engine_execute_node(ctx.next_functions[place][0])
     except RuntimeError:  # its answer for a leaf that `autograd.grad` was asked for

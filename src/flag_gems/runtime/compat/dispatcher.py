@@ -168,6 +168,11 @@ def is_only_thread() -> bool:
     return len(sys._current_frames()) == 1
 
 
+def outside_compile(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A graph ends where it calls the result. Unlike `torch.compiler.disable`, this does not import Dynamo yet."""
+    return torch._disable_dynamo(function)
+
+
 def hide_from_compile(function: Callable[..., Any]) -> None:
     """Keeps torch.compile out of the function and all that it calls. Unlike its decorator, this costs nothing."""
     frames = torch._C._dynamo.eval_frame

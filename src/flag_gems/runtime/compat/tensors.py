@@ -3,6 +3,7 @@
 Has run with torch 2.11 and 2.13. A release that lacks one of these names raises AttributeError, and computes nothing.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -56,6 +57,29 @@ def given_values(sparse: Tensor) -> Tensor:
 def coo_parts(sparse: Tensor) -> tuple[Tensor, ...]:
     """Its indices and values, also if it is not coalesced."""
     return sparse._indices(), sparse._values()
+
+
+def version_of(tensor: Tensor) -> int:
+    """It rises with each write in place. A tensor that was made in inference mode has none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def without_storage(subclass: Any, like: Tensor) -> Any:
+    return Tensor._make_wrapper_subclass(subclass, like.shape, dtype=like.dtype, device=like.device)
+
+
+def each_added(tensors: Sequence[Tensor], numbers: Sequence[int]) -> Sequence[Tensor]:
+    """In one launch."""
+    return torch._foreach_add(list(tensors), list(numbers))
+
+
+def add_to_each(tensors: list[Tensor], number: int) -> None:
+    torch._foreach_add_(tensors, torch.tensor(float(number), device="cpu"), alpha=1)  # or each would wrap it anew
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """The host does not wait for it."""
+    torch._assert_async(condition, message)
 
 
 def has_autograd_key(tensor: Tensor) -> bool:

@@ -1,0 +1,1 @@
+"""`EmbeddingBagCollection`. docs/architecture.md follows one step through these files."""

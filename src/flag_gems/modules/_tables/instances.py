@@ -1,0 +1,49 @@
+"""Knows all collections, so that optimizers and DDP can tell their tables from other parameters."""
+
+import functools
+import weakref
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from .shards import mesh_of
+
+_collections: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+def follow(collection: nn.Module) -> None:
+    _watch_wrappers()
+    _collections.add(collection)
+
+
+def ids_of_tables() -> set[int]:
+    return {id(bag.weight) for collection in list(_collections) for bag in collection.children()}
+
+
+def retire(table: Any) -> None:
+    """Its shards have taken its place, so an optimizer that still holds it would train nothing."""
+    vars(table)["_flag_gems_is_retired"] = True
+
+
+def is_retired(parameter: Any) -> bool:
+    return hasattr(parameter, "_flag_gems_is_retired")
+
+
+@functools.cache
+def _watch_wrappers() -> None:
+    nn.modules.module.register_module_module_registration_hook(_keep_out_of_ddp)
+
+
+def _keep_out_of_ddp(parent: Any, name: str, model: nn.Module) -> None:
+    if not (isinstance(parent, DistributedDataParallel) and name == "module"):
+        return
+    tables = ids_of_tables()
+    for path, parameter in model.named_parameters(remove_duplicate=False):
+        if id(parameter) in tables and mesh_of(parameter) is not None:
+            parent.parameters_to_ignore.add(path)
+        elif id(parameter) in tables and parameter.requires_grad and path not in parent.parameters_to_ignore:
+            raise RuntimeError(
+                f"DistributedDataParallel cannot average the gradient of {path}, a table of an EmbeddingBagCollection. "
+                "Call shard(mesh) on the collection before you wrap the model."
+            )

@@ -1,0 +1,95 @@
+"""Where each feature and each table lies, on the host and on the device."""
+
+import functools
+import itertools
+import math
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...kernels.common.dtypes import computed_in
+from ...kernels.common.features import Extents, Feature
+from ...ops.tables import NAME
+from ...runtime.fallback import UnsupportedError
+from ...runtime.operand import VECTOR_BYTES
+
+# A feature's table, that table's shape, dtype and device, its mode and its padding id.
+Description = tuple[int, Sequence[int], torch.dtype, torch.device, str, int | None]
+
+PLAIN = Tensor, torch.nn.Parameter
+_captured: dict[int, Tensor] = {}  # CUDA graphs read these for as long as they like
+
+
+class Layout:
+    """It holds no table, so it suits any that have the same description."""
+
+    def __init__(self, described: tuple[Description, ...]) -> None:
+        tables, shapes, dtypes, devices, modes, paddings = zip(*described, strict=True)
+        if len(set(dtypes)) > 1 or len(set(devices)) > 1:
+            found = sorted({f"{dtype} on {device}" for dtype, device in zip(dtypes, devices, strict=True)})
+            raise RuntimeError(f"{NAME}(): expected tables of one dtype on one device, but got {' and '.join(found)}")
+        if odd := set(modes) - {"sum", "mean"}:
+            raise ValueError(f"{NAME}(): mode must be 'sum' or 'mean', but is {odd.pop()!r}")
+        self.dtype, self.device, self.has_means = dtypes[0], devices[0], "mean" in modes
+        self.wide_dtype = computed_in(self.dtype)  # of sums, scales and state
+        self.shapes = list(dict(zip(tables, shapes, strict=True)).values())
+        self.first_keys = [0, *itertools.accumulate(rows for rows, _ in self.shapes)]
+        widths = [width for _, width in shapes]
+        starts = [0, *itertools.accumulate(widths)]
+        self.features = [
+            Feature(rows, width, -1 if padding is None else padding, mode == "mean", start, k, self.first_keys[k])
+            for k, (rows, width), mode, padding, start in zip(tables, shapes, modes, paddings, starts, strict=False)
+        ]
+        counts = len(described), len(self.shapes), self.first_keys[-1]
+        self.extents = Extents(*counts, max(map(math.prod, shapes)), starts[-1], max(widths), math.gcd(*widths))
+        self.borrowed: weakref.WeakSet[Any] = weakref.WeakSet()  # see `Borrowed`
+
+    @functools.cached_property
+    def facts(self) -> Tensor:
+        return torch.tensor(self.features, device=self.device)
+
+    def addresses_of(self, tables: Sequence[Tensor]) -> Tensor:
+        """As `Features.addresses`."""
+        return _kept(_addresses(self, _starts_of(tables)))
+
+    def targets_of(self, tables: Mapping[int, Sequence[Tensor]], is_rowwise: bool = False) -> Tensor:
+        """As `Targets.facts`, for the tables of these numbers. Each is its weight and then its state."""
+        return _kept(_targets(self, tuple(tables), _starts_of(itertools.chain(*tables.values())), is_rowwise))
+
+
+layout_of = functools.cache(Layout)
+
+
+def _starts_of(tensors: Iterable[Tensor]) -> tuple[int, ...]:
+    starts = []
+    for tensor in tensors:
+        if type(tensor) not in PLAIN or not tensor.is_contiguous() or (start := tensor.data_ptr()) % VECTOR_BYTES:
+            raise UnsupportedError("tables that are not plain, contiguous and aligned tensors")
+        starts.append(start)
+    return tuple(starts)
+
+
+# Tables seldom move, so with these caches a step seldom copies anything to the device.
+@functools.lru_cache(maxsize=256)
+def _addresses(layout: Layout, starts: tuple[int, ...]) -> Tensor:
+    return torch.tensor([starts[feature.table] for feature in layout.features], device=layout.device)
+
+
+@functools.lru_cache(maxsize=256)
+def _targets(layout: Layout, numbers: tuple[int, ...], starts: tuple[int, ...], is_rowwise: bool) -> Tensor:
+    facts, each = [[0] * 4 for _ in range(len(layout.shapes) + 1)], len(starts) // len(numbers)
+    for place, number in enumerate(numbers):
+        facts[number][0] = width = layout.shapes[number][1]
+        for k, start in enumerate(starts[place * each : (place + 1) * each]):
+            row_bytes = width * layout.dtype.itemsize if k == 0 else 4 if is_rowwise else 4 * width
+            facts[number][1 + k] = start - layout.first_keys[number] * row_bytes
+    return torch.tensor(facts, device=layout.device)
+
+
+def _kept(uploaded: Tensor) -> Tensor:
+    if uploaded.is_cuda and torch.cuda.is_current_stream_capturing():  # pragma: no cover - needs a GPU
+        _captured[id(uploaded)] = uploaded
+    return uploaded

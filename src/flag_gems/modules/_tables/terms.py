@@ -1,0 +1,153 @@
+"""The gradient of all tables, left as its terms: the gradient of the result, and a sorted list of the ids."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from ...kernels.tables.rules import Rule
+from ...ops.tables import NAME
+from ...runtime.compat.tensors import version_of
+from ...runtime.tracing import INT32_LIMIT
+from .layout import Layout
+from .operators import apply_rule, either
+
+
+class Borrowed:
+    """The gradient of the result. It is not ours, and a copy would take a fifth of a step's time with short bags."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.version, self.is_applied = tensor, version_of(tensor), False
+
+    def read(self) -> Tensor:
+        if version_of(self.tensor) != self.version:
+            raise RuntimeError(
+                f"{NAME}: the gradient of the layer's output has been modified by an inplace operation, and the "
+                "optimizer has yet to read it. Change it after step(), or pass a copy to backward()."
+            )
+        return self.tensor
+
+
+def copy_borrowed(layout: Layout) -> None:
+    """Before a forward pass. Gradients that are still waiting are being accumulated, and their memory may be reused."""
+    for borrowed in list(layout.borrowed):
+        if not borrowed.is_applied and version_of(borrowed.tensor) == borrowed.version:
+            borrowed.tensor = borrowed.tensor.clone()
+            borrowed.version = version_of(borrowed.tensor)
+    layout.borrowed.clear()
+
+
+@dataclasses.dataclass(eq=False)
+class Terms:
+    """They never change, so the gradients of many tables can share them."""
+
+    layout: Layout
+    listed: Tensor  # this and the next are as `list_terms` returns them
+    scales: Tensor | None
+    borrowed: Borrowed
+    mesh: Any  # if the rows are sharded
+
+    def __post_init__(self) -> None:
+        # Each table's gradient asks for these in turn, and all must get the same object.
+        self._scaled: tuple[Any, Terms] | None = None
+        self._joined: tuple[Sequence[Terms], Terms] | None = None
+
+    @property
+    def arguments(self) -> tuple[Tensor, Tensor | None, Tensor]:
+        return self.listed, self.scales, self.borrowed.read()
+
+    def scaled(self, factor: "Factor") -> "Terms":
+        if not (self._scaled and self._scaled[0] == factor):
+            self._scaled = factor, dataclasses.replace(self, scales=factor.apply(self._all_scales()))
+        return self._scaled[1]
+
+    def after(self, earlier: Sequence["Terms"]) -> "Terms":
+        """Their sum."""
+        if not (self._joined and self._joined[0] == earlier):
+            self._joined = earlier, self._join([*earlier, self])
+        return self._joined[1]
+
+    def of_table(self, table: int) -> Tensor:
+        """As a coalesced sparse tensor of at least fp32. The host waits for its length."""
+        (rows, width), own = self.layout.shapes[table], slice(*self._bounds[table : table + 2])
+        keys, sources = self.listed[:2, own].long()
+        flat = self.borrowed.read().flatten()
+        values = (flat.unfold(0, width, 1)[sources] if len(keys) else flat.new_empty(0, width)).to(
+            self.layout.wide_dtype
+        )
+        if self.scales is not None:
+            values *= self.scales[own, None]
+        index = (keys - self.layout.first_keys[table])[None]
+        return torch.sparse_coo_tensor(index, values, (rows, width), check_invariants=False).coalesce()
+
+    @functools.cached_property
+    def norms(self) -> tuple[Tensor, ...]:
+        """Of each table's gradient, over all ranks."""
+        squares = _squares(self.layout, self)
+        if self.mesh is not None:
+            distributed.all_reduce(squares, group=self.mesh.get_group())
+        return squares.sqrt().to(self.layout.dtype).unbind()
+
+    def is_finite(self) -> Tensor:
+        parts = [part for part in (self.borrowed.read(), self.scales) if part is not None and part.numel()]
+        extremes = [extreme.to(self.layout.wide_dtype) for part in parts for extreme in torch.aminmax(part)]
+        return torch.stack(extremes or [self.listed.new_zeros(())]).isfinite().all()
+
+    @functools.cached_property
+    def _bounds(self) -> list[int]:
+        return self.table_starts().tolist()
+
+    def table_starts(self) -> Tensor:
+        tables, count = self.listed[2].contiguous(), len(self.layout.shapes) + 1
+        return torch.searchsorted(tables, torch.arange(count, dtype=tables.dtype, device=tables.device))
+
+    def _all_scales(self) -> Tensor:
+        return (
+            self.listed.new_ones(self.listed.shape[1], dtype=self.layout.wide_dtype)
+            if self.scales is None
+            else self.scales
+        )
+
+    def _join(self, parts: Sequence["Terms"]) -> "Terms":
+        gradients, listed = [part.borrowed.read() for part in parts], torch.cat([part.listed for part in parts], 1)
+        starts = [0, *itertools.accumulate(gradient.numel() for gradient in gradients)]
+        if starts[-1] >= INT32_LIMIT:
+            listed = listed.long()
+        for sources, start in zip(listed[1].split([part.listed.shape[1] for part in parts]), starts, strict=False):
+            sources += start
+        order, scales = listed[0].argsort(stable=True), None
+        if any(part.scales is not None for part in parts):
+            scales = torch.cat([part._all_scales() for part in parts])[order]
+        return Terms(self.layout, listed[:, order].contiguous(), scales, Borrowed(torch.cat(gradients)), self.mesh)
+
+
+class Factor:
+    """A number or a 0-dim tensor to multiply or divide by. Equal ones give equal results."""
+
+    def __init__(self, value: Any, divides: bool = False) -> None:
+        self.value, self.divides = value, divides
+        self._identity = ((id(value), version_of(value)) if isinstance(value, Tensor) else value), divides
+
+    def __eq__(self, other: Any) -> bool:
+        return self._identity == other._identity
+
+    def apply(self, tensor: Tensor) -> Tensor:
+        value = self.value.full_tensor() if hasattr(self.value, "device_mesh") else self.value
+        return tensor / value if self.divides else tensor * value
+
+
+def _squares_by_kernels(layout: Layout, terms: Terms) -> Tensor:
+    every_table = layout.targets_of(dict.fromkeys(range(len(layout.shapes)), ()))
+    by_row = apply_rule(layout, terms.borrowed.read(), every_table, terms.arguments, Rule("squares"))
+    return torch.segment_reduce(by_row, "sum", offsets=terms.table_starts(), unsafe=True, initial=0)
+
+
+def _squares_one_by_one(layout: Layout, terms: Terms) -> Tensor:
+    return torch.stack([terms.of_table(table).values().square().sum() for table in range(len(layout.shapes))])
+
+
+_squares = either(_squares_by_kernels, _squares_one_by_one)

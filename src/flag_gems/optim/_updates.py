@@ -1,0 +1,55 @@
+"""Applies a rule to tables: to all at once in our kernels, or to one after another in PyTorch's operators."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from ..kernels.common.dtypes import rounds
+from ..kernels.tables.rules import Rule
+from ..modules._tables.layout import Layout
+from ..modules._tables.operators import apply_rule, either
+from ..modules._tables.terms import Terms
+
+Tables = Mapping[int, Sequence[Tensor]]  # by number, each with its weight and then its state
+
+
+def _all_at_once(layout: Layout, terms: Terms, tables: Tables, rule: Rule) -> None:
+    written = [tensor for tensors in tables.values() for tensor in tensors]
+    apply_rule(layout, written[0], layout.targets_of(tables, rule.NAME == "rowwise_adagrad"), terms.arguments, rule)
+    torch.autograd.graph.increment_version(written)
+
+
+def _one_by_one(_: Layout, terms: Terms, tables: Tables, rule: Rule) -> None:
+    for number, tensors in tables.items():
+        update_table(tensors, terms.of_table(number), rule)
+
+
+update_tables = either(_all_at_once, _one_by_one)
+
+
+def update_table(tensors: Sequence[Tensor], gradient: Tensor, rule: Rule) -> None:
+    """As kernels/tables/rules.py. The gradient is dense, or coalesced with whole rows."""
+    weight, *state = tensors
+    rows, direction = (gradient.indices()[0], gradient.values()) if gradient.is_sparse else (..., gradient)
+    direction = rule.sign * direction
+    if rule.NAME == "adagrad":
+        state[0][rows] = total = state[0][rows] + direction.square()
+        direction /= total.sqrt() + rule.eps
+    elif rule.NAME == "rowwise_adagrad":
+        state[0][rows] = total = state[0][rows] + direction.square().mean(1)
+        direction /= (total.sqrt() + rule.eps)[:, None]
+    elif rule.NAME == "adam":
+        state[0][rows] = mean = state[0][rows].lerp(direction, rule.first_decay)
+        state[1][rows] = total = state[1][rows].lerp(direction.square(), rule.second_decay)
+        direction = mean / (total.sqrt() + rule.eps)
+    exact = weight[rows] - rule.rate * direction
+    weight[rows] = _rounded_at_random(exact, weight.dtype, rule.seed) if rounds(weight.dtype) else exact
+
+
+def _rounded_at_random(exact: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
+    noise = torch.rand(exact.shape, generator=torch.Generator(exact.device).manual_seed(seed), device=exact.device)
+    nearest = exact.to(dtype)
+    other = torch.nextafter(nearest, torch.where(exact > nearest, math.inf, -math.inf).to(dtype))
+    return torch.where(noise * (other.float() - nearest).abs() < (exact - nearest).abs(), other, nearest)

@@ -1,0 +1,1 @@
+from .twins import engine  # noqa: F401
