@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import flag_gems
 from flag_gems.fused import gather_reduce
-from flag_gems.modules import BlockSparseLinear
+from flag_gems.modules import BlockSparseLinear, EmbeddingBagCollection
 
 from ..accuracy_utils import DEVICE
 
@@ -110,6 +110,15 @@ def pruned_layer(x, values, bias, is_dense=False):
     return torch.func.functional_call(layer, {"values": values, "bias": bias}, (x,))
 
 
+def pooled_tables(first, second, weights, is_dense=False):
+    layer = EmbeddingBagCollection([first.shape, second.shape], ["sum", "mean"], [None, 0], device=DEVICE)
+    if is_dense:
+        summed = functional.embedding_bag(SRC, first, BAGS, mode="sum", per_sample_weights=weights)
+        return torch.cat([summed, functional.embedding_bag(DST, second, BAGS, padding_idx=0)], 1)
+    arguments = [SRC, DST], [BAGS, BAGS], [weights, None]
+    return torch.func.functional_call(layer, {"0.weight": first, "1.weight": second}, arguments)
+
+
 def graph_layer(name, *arguments, **options):
     def function(x, weight):
         layer = getattr(pytest.importorskip("torch_geometric.nn"), name)(*arguments, **options)
@@ -174,6 +183,12 @@ SUBJECTS = {
     ),
     "BlockSparseLinear": Subject(
         pruned_layer, (MATRIX, (4, 2, 2), (N,)), functools.partial(pruned_layer, is_dense=True)
+    ),
+    "EmbeddingBagCollection": Subject(
+        pooled_tables,
+        (TABLE, (N, 2), (6,)),
+        functools.partial(pooled_tables, is_dense=True),
+        is_twice_differentiable=False,
     ),
     "PyG sum": graph_layer("APPNP", 2, 0.5, normalize=False),
     "PyG mean": graph_layer("SimpleConv", "mean"),

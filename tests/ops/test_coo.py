@@ -247,3 +247,19 @@ def test_a_fallback_keeps_nothing_alive():
         assert reference() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.index_add_
+@pytest.mark.parametrize("maximize", [False, True])
+@pytest.mark.parametrize("kind", [torch.optim.Adagrad, torch.optim.SparseAdam])
+def test_an_optimizer_sorts_each_gradient_once(kind, maximize, launches):
+    gradients, found = [rows(), rows().coalesce()], []
+    for context in contextlib.nullcontext(), flag_gems.use_gems(strict=True):
+        found.append([torch.nn.Parameter(torch.ones(gradient.shape, device=DEVICE)) for gradient in gradients])
+        for table, gradient in zip(found[-1], gradients, strict=True):
+            table.grad = gradient
+        with context, torch.sparse.check_sparse_tensor_invariants(False):
+            kind(found[-1], lr=0.5, maximize=maximize).step()
+    torch.testing.assert_close(*found)
+    assert not any(map(vars, gradients))
+    assert launches.kernels.count("gems_rank_sort_kernel") == 1

@@ -6,6 +6,8 @@ import gc
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -13,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import flag_gems
 from flag_gems import optim
 from flag_gems.modules import EmbeddingBagCollection
+from flag_gems.modules._tables.layout import Layout
 
 from ..accuracy_utils import DEVICE
 from .twins import NAME, Batch, Twins, bag, close, one_by_one
@@ -260,6 +263,43 @@ def test_inside_a_model(way):
     twins.step()
     twins.assert_same_weights()
     assert bool(gems.report()[NAME]["native"]) == (way == "a mode")
+
+
+@pytest.mark.parametrize("edit", [torch.Tensor.zero_, torch.Tensor.norm, lambda gradient: gradient.mul_(2), None])
+def test_a_graphs_gradient_is_read_afresh_and_never_replaced(edit, monkeypatch):
+    twins = small()
+    with monkeypatch.context() as capture:
+        capture.setattr(Layout, "is_capturing", lambda _: True)
+        out = twins.layer(*(batch := Batch.drawn(twins.bags)))
+        out.backward(grad := torch.zeros_like(out))
+        with pytest.raises(RuntimeError, match="cannot capture this step"):
+            optim.SparseAdam(twins.layer.parameters()).step()
+    twins.layer(*batch)
+    grad.data.fill_(1)  # as a replay does
+    one_by_one(twins.bags, batch).sum().backward()
+    twins.assert_same_gradients()
+    if edit is None:
+        twins.backward()
+    with pytest.raises(RuntimeError, match="only inside the CUDA graph"):
+        edit(twins.layer[0].weight.grad) if edit else twins.ours.step()
+
+
+def test_transforms_get_pytorchs_operators():
+    layer = EmbeddingBagCollection([(3, 2)], "sum", device=DEVICE).requires_grad_(False)
+    ids, weights = torch.tensor([[2, 0]], device=DEVICE), torch.ones(1, 2, device=DEVICE)
+    close(torch.func.grad(lambda own: layer([ids], None, [own]).sum())(weights), layer[0].weight[ids].sum(2))
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward AD"):
+        layer([ids], None, [forward_ad.make_dual(weights, weights)])
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_trace_holds_no_offsets_or_addresses():
+    layer = EmbeddingBagCollection([(3, 2), (5, 2)], device=DEVICE)
+    first, second = (Batch.drawn(layer).joined() for _ in range(2))
+    with torch.no_grad():
+        close(torch.jit.trace(layer, first)(*second), layer(*second))
+        with pytest.raises(RuntimeError, match="data-dependent"):
+            make_fx(layer)(*first)
 
 
 def test_inference_mode_leaves_training_possible():

@@ -1,5 +1,6 @@
 """The harness's checks, table and record, with a timer that measures nothing."""
 
+import importlib.util
 import itertools
 import json
 import re
@@ -18,6 +19,7 @@ from benchmark import (
     perf_jobs,
     perf_models,
     perf_switching,
+    perf_tables,
     records,
     shape_files,
     timers,
@@ -79,6 +81,14 @@ def test_a_model_shows_its_peak_memory(bench, capsys):
     row = bench.record.tables[0]["rows"][0]
     assert (row["native_mb"], row["gems_mb"]) == (40, 30)
     assert row["gems_ms"] == 0.5
+
+
+def test_tables_are_timed_against_a_loop_of_bags(bench):
+    bench.settings.shapes = {"EmbeddingBagCollection": [[2, 9, 4, 3, 2]]}
+    perf_tables.test_a_step_of_all_tables(bench, "Adagrad", "operator")
+    (row,) = bench.record.tables[0]["rows"]
+    assert (row["detail"], row["speedup"]) == ("2 tables of 9x4, 3 bags of 2", 2)
+    assert ("rival_ms" in row) == bool(importlib.util.find_spec("fbgemm_gpu"))
 
 
 def test_a_graph_model_is_also_timed_compiled_and_with_csr(bench, capsys):

@@ -9,6 +9,8 @@ from tqdm import tqdm
 
 from ..dispatch.contexts import use_gems
 from ..fused import gather_reduce
+from ..modules import EmbeddingBagCollection
+from ..optim import Adagrad
 from ..runtime import cpp_executor, device
 from ..sample_calls import calls_of
 from ..samples import Shape, as_matrix
@@ -16,7 +18,7 @@ from ..samples import Shape, as_matrix
 COMMON = [
     *("gather", "gather_backward", "scatter_", "scatter_add_", "scatter_reduce_", "index", "_index_put_impl_"),
     *("index_select", "index_add_", "embedding", "embedding_backward", "gather_reduce"),
-    *("_embedding_bag", "_embedding_bag_dense_backward"),
+    *("_embedding_bag", "_embedding_bag_dense_backward", "embedding_bag_collection"),
 ]
 DTYPES = [torch.float32] if device.INTERPRETED else [torch.float32, torch.bfloat16, torch.float16]
 # Lengths compile nothing, but vectors, and small and large sets of rows, take different kernels.
@@ -45,10 +47,23 @@ def main() -> int:
 
 
 def _run(name: str, dtype: torch.dtype, shape: Shape) -> None:
-    if name != "gather_reduce":
+    if name == "embedding_bag_collection":
+        _train_tables(dtype, shape)
+    elif name == "gather_reduce":
+        _reduce_edges(dtype, shape)
+    else:
         for call in calls_of(name, shape, dtype):
             call.run()
-        return
+
+
+def _train_tables(dtype: torch.dtype, shape: Shape) -> None:
+    rows, width = as_matrix(shape)
+    tables = EmbeddingBagCollection([(rows, width)], "sum", device=device.device, dtype=dtype)
+    tables([torch.randint(rows, (rows // 8, 16), device=device.device)]).sum().backward()
+    Adagrad(tables.parameters()).step()
+
+
+def _reduce_edges(dtype: torch.dtype, shape: Shape) -> None:
     x = torch.ones(as_matrix(shape), dtype=dtype, device=device.device, requires_grad=True)
     src, dst = torch.randint(len(x), (2, 4 * len(x)), device=x.device)
     for weight, reduce in (None, "sum"), (None, "mean"), (x.new_ones(len(src), requires_grad=True), "sum"):

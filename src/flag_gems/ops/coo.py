@@ -118,6 +118,6 @@ def _sparse_add(inp: Operand, other: SparseOperand, alpha: Number, out: Operand)
     access = access_slices(out, 0, index, apart_from(out, values))
     if other.is_coalesced:
         plan_write(access, "add", alpha_bits)
-    else:  # Adagrad and SparseAdam pass coalesced rows without the flag
+    else:  # other libraries' optimizers pass coalesced rows without the mark
         plan_in_order(Rows.of(access)._replace(is_often_sorted=True), "add", alpha_bits)
     return out

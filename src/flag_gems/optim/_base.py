@@ -2,7 +2,7 @@
 
 import inspect
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,14 +18,16 @@ from ..runtime.compat.dispatcher import hide_from_compile, outside_compile
 from ._updates import update_table, update_tables
 
 Group = dict[str, Any]
+State = dict[str, Any]
 
 
 class Update(NamedTuple):
-    table: Tensor
+    """Of tables that share their terms and their rule, or of one table that has a gradient of its own."""
+
+    source: Terms | Tensor  # the latter of this rank's rows
     group: Group
-    state: dict[str, Any]
     rule: Rule
-    source: Terms | Tensor  # or the gradient of this rank's rows
+    members: list[tuple[int, Tensor, State]]  # each table's number among the terms, the table, and its state
 
 
 class TableOptimizer(torch.optim.Optimizer):
@@ -41,7 +43,24 @@ class TableOptimizer(torch.optim.Optimizer):
         for group in self.param_groups if self._STATE else ():  # now, since checkpoints are loaded into what exists
             for table in (parameter for parameter in group["params"] if id(parameter) in tables):
                 self.state.pop(table, None)
-                self._state_of(table, group)
+                self._states_of([table], group)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        return (_step_outside if torch.compiler.is_compiling() else _step)(self, closure)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """PyTorch's would round the state of a 16-bit table to 16 bits."""
+        super().load_state_dict(state_dict)
+        tables, both = ids_of_tables(), (state_dict["param_groups"], self.param_groups)
+        keys, parameters = (itertools.chain(*[group["params"] for group in groups]) for groups in both)
+        for key, parameter in zip(keys, parameters, strict=True):
+            for name, value in state_dict["state"].get(key, {}).items() if id(parameter) in tables else ():
+                if isinstance(value, Tensor) and name == "step":
+                    self.state[parameter][name] = value.cpu()
+                elif isinstance(value, Tensor) and rounds(parameter.dtype):
+                    self.state[parameter][name] = value.to(parameter.device, torch.float32)
+
+    # What each optimizer says for itself.
 
     def _rule(self, group: Group, step: int) -> Rule:
         raise NotImplementedError
@@ -52,77 +71,10 @@ class TableOptimizer(torch.optim.Optimizer):
     def _first_step(self) -> Any:
         return 0
 
-    def _count_step(self, states: Sequence[dict[str, Any]]) -> None:
+    def _count_step(self, states: Sequence[State]) -> None:
         for state in states:
             if "step" in state:
                 state["step"] += 1
-
-    def _takes_terms(self, group: Group) -> bool:
-        """Whether only the rows that have a gradient change."""
-        return True
-
-    def _direction(self, update: Update, gradient: Tensor) -> Tensor:
-        """What the rule takes for the gradient."""
-        decay = update.group.get("weight_decay")
-        return gradient + update.rule.sign * decay * local_part(update.table) if decay else gradient
-
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        return (_step_outside if torch.compiler.is_compiling() else _step)(self, closure)
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """PyTorch's would round the state of a 16-bit table to 16 bits."""
-        super().load_state_dict(state_dict)
-        tables, chain = ids_of_tables(), itertools.chain.from_iterable
-        keys, parameters = (
-            chain(g["params"] for g in groups) for groups in (state_dict["param_groups"], self.param_groups)
-        )
-        for key, parameter in zip(keys, parameters, strict=True):
-            for name, value in state_dict["state"].get(key, {}).items() if id(parameter) in tables else ():
-                if isinstance(value, Tensor) and name == "step":
-                    self.state[parameter][name] = value.cpu()
-                elif isinstance(value, Tensor) and rounds(parameter.dtype):
-                    self.state[parameter][name] = value.to(parameter.device, torch.float32)
-
-    def _state_of(self, table: Tensor, group: Group) -> dict[str, Any]:
-        if not (self._STATE or group.get("momentum") or rounds(table.dtype)):
-            return {}
-        state, dtype = self.state[table], computed_in(table.dtype)
-        if "step" not in state and (self._STATE or rounds(table.dtype)):
-            state["step"] = self._first_step()
-        shape, mesh = table.shape[:1] if self._IS_ROWWISE else table.shape, mesh_of(table)
-        for name in self._STATE:
-            if (value := state.get(name)) is None:
-                own = local_part(table.detach()).shape[: len(shape)]
-                value = torch.full(own, self._first_value(group), dtype=dtype, device=table.device)
-                state[name] = value if mesh is None else whole_of(value, mesh, shape)
-            elif value.shape != shape or mesh_of(value) != mesh:
-                raise RuntimeError(
-                    f"The state {name!r} of shape {list(value.shape)} does not fit its table of {list(table.shape)}. "
-                    "Load only a checkpoint of the same tables, and a sharded one with torch.distributed.checkpoint."
-                )
-            elif value.dtype != dtype or value.device != table.device:
-                state[name] = value.to(table.device, dtype)
-        return state
-
-    def _prepare(self, table: Tensor, group: Group, rules: dict[tuple[int, bool], Rule]) -> Update:
-        """Raises whatever the update would, before any has been made."""
-        gradient: Any = table.grad
-        source: Any = None
-        if type(gradient) is not TableGradient:
-            source = by_rows(gradient)
-        elif gradient.dtype != table.dtype or gradient.shape != table.shape or gradient.device != table.device:
-            raise RuntimeError("A table has changed its dtype, shape or device since its gradient was computed.")
-        elif (pending := gradient.pending).rest is None and self._takes_terms(group) and (source := pending.terms()):
-            source.borrowed.read()
-        else:
-            source = pending.local()
-        self._check(group, is_sparse=type(source) is Terms or source.is_sparse)
-        state = self._state_of(table, group)
-        if (key := (int(state.get("step", 0)) + 1, rounds(table.dtype))) not in rules:
-            rules[key] = self._rule_at(group, *key)
-            if table.is_cuda and torch.cuda.is_current_stream_capturing():  # pragma: no cover - needs a GPU
-                _check_capturable(rules[key], self._rule_at(group, key[0] + 1, key[1]))
-        return Update(table, group, state, rules[key], source)
 
     def _check(self, group: Group, is_sparse: bool) -> None:
         if is_sparse and group.get("weight_decay"):
@@ -130,9 +82,10 @@ class TableOptimizer(torch.optim.Optimizer):
         if group.get("differentiable"):
             raise RuntimeError("differentiable=True is not supported for the tables of an EmbeddingBagCollection")
 
-    def _rule_at(self, group: Group, step: int, is_rounded: bool) -> Rule:
-        """The step seeds the rounding, so that a resumed run repeats the bits of one that never stopped."""
-        return self._rule(group, step)._replace(sign=-1.0 if group.get("maximize") else 1.0, seed=step * is_rounded)
+    def _direction(self, gradient: Tensor, table: Tensor, state: State, group: Group) -> Tensor:
+        """What the rule takes for a gradient that is no terms. Its sign is still to be applied."""
+        decay = group.get("weight_decay")
+        return gradient + sign_of(group) * decay * local_part(table) if decay else gradient
 
     def _step_others(self, groups: list[Group]) -> None:
         # The hooks of `step` have run already.
@@ -143,56 +96,107 @@ class TableOptimizer(torch.optim.Optimizer):
         finally:
             self.param_groups = whole
 
+    # A small step is mostly the host's time in these loops, so they do what they can once for all tables.
 
-def _check_capturable(rule: Rule, next_rule: Rule) -> None:
-    if rule != next_rule:
-        raise RuntimeError(
-            "A CUDA graph cannot capture this step, because it depends on how many came before it. That is so for "
-            "SparseAdam, for lr_decay and for 16-bit tables. Call step() outside the graph."
-        )
+    def _prepare(self, source: Terms | Tensor, tables: dict[int, Tensor], group: Group) -> Iterator[Update]:
+        """Raises whatever the update would, before any has been made."""
+        if isinstance(source, Terms):
+            source.check(tables)
+        self._check(group, is_sparse=isinstance(source, Terms) or source.is_sparse)
+        first, *_ = weights = list(tables.values())
+        members = list(zip(tables, weights, self._states_of(weights, group), strict=True))
+
+        def rule_at(step: int) -> Rule:
+            """The step seeds the rounding, so that a resumed run repeats the bits of one that never stopped."""
+            return self._rule(group, step)._replace(sign=sign_of(group), seed=step * rounds(first.dtype))
+
+        if not (rounds(first.dtype) or group.get("lr_decay") or "betas" in group):
+            yield Update(source, group, rule_at(1), members)
+            return
+        if isinstance(source, Terms) and source.layout.is_capturing():  # the other kind has made the host wait
+            raise RuntimeError(
+                "A CUDA graph cannot capture this step, because it depends on how many came before it. That is so for "
+                "SparseAdam, for lr_decay and for 16-bit tables. Call step() outside the graph."
+            )
+        by_step: dict[int, list[Any]] = {}
+        for member in members:
+            by_step.setdefault(int(member[2]["step"]) + 1, []).append(member)
+        yield from (Update(source, group, rule_at(step), some) for step, some in by_step.items())
+
+    def _states_of(self, tables: Sequence[Tensor], group: Group) -> list[State]:
+        """The tables have one dtype, device and mesh."""
+        counts, device, mesh = self._STATE or rounds(tables[0].dtype), tables[0].device, mesh_of(tables[0])
+        if not (counts or group.get("momentum")):
+            return [{}] * len(tables)
+        states, dtype = [self.state[table] for table in tables], computed_in(tables[0].dtype)
+        for table, state in zip(tables, states, strict=True):
+            if counts and "step" not in state:
+                state["step"] = self._first_step()
+            shape = table.shape[:1] if self._IS_ROWWISE else table.shape
+            for name in self._STATE:
+                if (value := state.get(name)) is None:
+                    own = local_part(table.detach()).shape[: len(shape)]
+                    value = torch.full(own, self._first_value(group), dtype=dtype, device=device)
+                    state[name] = value if mesh is None else whole_of(value, mesh, shape)
+                elif value.shape != shape or mesh_of(value) != mesh:
+                    raise RuntimeError(
+                        f"The state {name!r} of shape {list(value.shape)} does not fit its table of {list(shape)}. "
+                        "Load only a checkpoint of the same tables, and a sharded one by torch.distributed.checkpoint."
+                    )
+                elif value.dtype != dtype or value.device != device:
+                    state[name] = value.to(device, dtype)
+        return states
+
+    def _apply(self, update: Update) -> None:
+        source, group, rule, members = update
+        self._count_step([state for _, _, state in members])
+        tables = {number: [table, *map(state.__getitem__, self._STATE)] for number, table, state in members}
+        if mesh_of(members[0][1]) is not None:
+            torch.autograd.graph.increment_version([table for _, table, _ in members])
+            tables = {number: list(map(local_part, tensors)) for number, tensors in tables.items()}
+        if isinstance(source, Terms):
+            update_tables(source.layout, source, tables, rule)
+            source.borrowed.is_applied = True
+        else:
+            update_table(tables[0], self._direction(source, *members[0][1:], group), rule)
+
+
+def sign_of(group: Group) -> float:
+    return -1.0 if group.get("maximize") else 1.0
+
+
+def _divide(group: Group) -> tuple[list[tuple[Terms | Tensor, dict[int, Tensor]]], list[Tensor]]:
+    """The tables that have a gradient, by its source, and the other parameters that have one."""
+    shared: dict[Terms, dict[int, Tensor]] = {}
+    alone, others, known, has_momentum = [], [], None, group.get("momentum")  # which moves every row
+    for parameter in group["params"]:
+        if type(gradient := parameter.grad) is TableGradient:
+            if (pending := gradient.pending).rest is None and not has_momentum and (terms := pending.terms()):
+                shared.setdefault(terms, {})[pending.table] = parameter
+            else:
+                alone.append((pending.local(), {0: parameter}))
+        elif is_retired(parameter):
+            raise RuntimeError("This optimizer's tables have been replaced. Create it after calling shard().")
+        elif gradient is not None and id(parameter) in (known := known or ids_of_tables()):
+            alone.append((by_rows(gradient), {0: parameter}))
+        elif gradient is not None:
+            others.append(parameter)
+    return [*shared.items(), *alone], others
 
 
 def _step(optimizer: TableOptimizer, closure: Callable[[], Any] | None) -> Any:
-    with torch.enable_grad():
-        loss = None if closure is None else closure()
-    updates, others, tables = [], [], None
+    loss = None if closure is None else torch.enable_grad()(closure)()
+    updates, rest = [], []
     with torch.no_grad():
         for group in optimizer.param_groups:
-            rules: dict[tuple[int, bool], Rule] = {}
-            rest = []
-            for parameter in group["params"]:
-                if type(gradient := parameter.grad) is not TableGradient and is_retired(parameter):
-                    raise RuntimeError("This optimizer's tables have been replaced. Create it after calling shard().")
-                if gradient is None:
-                    continue
-                if type(gradient) is TableGradient or id(parameter) in (tables := tables or ids_of_tables()):
-                    updates.append(optimizer._prepare(parameter, group, rules))
-                else:
-                    rest.append(parameter)
-            others += [group | {"params": rest}] if rest else []
-    if others:
-        optimizer._step_others(others)
-    if updates:
-        with torch.no_grad():
-            _apply(optimizer, updates)
+            sources, others = _divide(group)
+            updates += [update for source in sources for update in optimizer._prepare(*source, group)]
+            rest += [group | {"params": others}] if others else []
+        if rest:
+            optimizer._step_others(rest)
+        for update in updates:
+            optimizer._apply(update)
     return loss
-
-
-def _apply(optimizer: TableOptimizer, updates: Sequence[Update]) -> None:
-    optimizer._count_step([update.state for update in updates])
-    passes: dict[tuple[Terms, Rule], dict[int, list[Tensor]]] = {}
-    for update in updates:
-        tensors = [update.table, *[update.state[name] for name in optimizer._STATE]]
-        if mesh_of(update.table) is not None:
-            torch.autograd.graph.increment_version(tensors)
-            tensors = list(map(local_part, tensors))
-        if isinstance(update.source, Terms):
-            passes.setdefault((update.source, update.rule), {})[update.table.grad.pending.table] = tensors  # type: ignore[union-attr]
-        else:
-            update_table(tensors, optimizer._direction(update, update.source), update.rule)
-    for (terms, rule), tables in passes.items():
-        update_tables(terms.layout, terms, tables, rule)
-        terms.borrowed.is_applied = True
 
 
 _step_outside = outside_compile(_step)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,8 +10,8 @@ from torch.optim.optimizer import ParamsT
 from ..kernels.tables.rules import Rule
 from ..modules._tables.instances import ids_of_tables
 from ..modules._tables.shards import local_part, mesh_of, whole_of
-from ..runtime.compat.tensors import add_to_each
-from ._base import Group, TableOptimizer, Update
+from ..runtime.compat.tensors import increment_each
+from ._base import Group, State, TableOptimizer, sign_of
 
 
 class SGD(TableOptimizer, torch.optim.SGD):
@@ -21,20 +20,17 @@ class SGD(TableOptimizer, torch.optim.SGD):
     def _rule(self, group: Group, step: int) -> Rule:
         return Rule("sgd", float(group["lr"]))
 
-    def _takes_terms(self, group: Group) -> bool:
-        return not group["momentum"]
-
-    def _direction(self, update: Update, gradient: Tensor) -> Tensor:
-        gradient, (table, group, state, rule, _) = super()._direction(update, gradient), update
+    def _direction(self, gradient: Tensor, table: Tensor, state: State, group: Group) -> Tensor:
+        gradient = super()._direction(gradient, table, state, group)
         if not group["momentum"]:
             return gradient
-        gradient = rule.sign * gradient.to_dense()
+        gradient = sign_of(group) * gradient.to_dense()
         if (earlier := state.get("momentum_buffer")) is None:
             buffer = gradient
         else:
             buffer = local_part(earlier).to_dense().mul_(group["momentum"]).add_(gradient, alpha=1 - group["dampening"])
         state["momentum_buffer"] = buffer if (mesh := mesh_of(table)) is None else whole_of(buffer, mesh, table.shape)
-        return rule.sign * (gradient.add(buffer, alpha=group["momentum"]) if group["nesterov"] else buffer)
+        return sign_of(group) * (gradient.add(buffer, alpha=group["momentum"]) if group["nesterov"] else buffer)
 
 
 class Adagrad(TableOptimizer, torch.optim.Adagrad):
@@ -51,8 +47,8 @@ class Adagrad(TableOptimizer, torch.optim.Adagrad):
     def _first_step(self) -> Tensor:
         return torch.zeros((), dtype=torch.float32, device="cpu")
 
-    def _count_step(self, states: Sequence[dict[str, Any]]) -> None:
-        add_to_each([state["step"] for state in states], 1)
+    def _count_step(self, states: Sequence[State]) -> None:
+        increment_each([state["step"] for state in states])
 
 
 class SparseAdam(TableOptimizer, torch.optim.SparseAdam):

@@ -1,7 +1,8 @@
-"""Adapters for other libraries, and for PyTorch's checkpoints. None makes its library be imported."""
+"""Adapters for other libraries, and for PyTorch's checkpoints and optimizers. None makes its library be imported."""
 
 from ..dispatch.state import adapters as _adapters
-from . import _checkpoint, _torch_geometric
+from . import _checkpoint, _optimizers, _torch_geometric
 
 _checkpoint.install()
+_optimizers.install()
 _adapters.add(_torch_geometric.NAME, "torch_geometric", _torch_geometric.new_switch)

@@ -73,7 +73,7 @@ class TableGradient(Tensor):
 
     @staticmethod
     def of(like: Tensor, pending: Pending) -> "TableGradient":
-        gradient = without_storage(TableGradient, like)
+        gradient: Any = without_storage(TableGradient, like.shape, dtype=like.dtype, device=like.device)
         gradient.pending = pending
         return gradient
 
@@ -110,6 +110,8 @@ class TableGradient(Tensor):
 
 
 def _zero(gradient: TableGradient) -> Tensor:
+    for part in gradient.pending.parts:
+        part.check_replaceable()
     gradient.pending.parts, gradient.pending.rest = (), None
     return gradient
 
@@ -140,7 +142,7 @@ def _norm(gradient: TableGradient, order: float = 2, dim: Any = None, keepdim: b
     if dim is not None or keepdim or order <= 0:
         return NotImplemented
     if order == 2 and dtype is None and pending.rest is None and (terms := pending.terms()):
-        return terms.norms[pending.table].clone()
+        return terms.norm_of(pending.table)
     local = pending.local()
     values = (local.values() if local.is_sparse else local).flatten()
     norm = torch.linalg.vector_norm(torch.cat([values, values.new_zeros(1)]), order)

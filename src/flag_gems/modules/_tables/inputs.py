@@ -1,6 +1,6 @@
 """Checks the layer's arguments, and joins those that come as a list for each feature."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,10 +14,10 @@ from .layout import Layout
 Inputs = tuple[Tensor, Tensor, Tensor | None]
 
 
-def checked(layout: Layout, bags: Sequence[nn.EmbeddingBag], ids: Any, offsets: Any, weights: Any) -> Inputs:
+def checked(layout: Layout, bags: Iterable[nn.EmbeddingBag], ids: Any, offsets: Any, weights: Any) -> Inputs:
     """Contiguous ids and offsets, and per-sample weights in at least fp32."""
     if isinstance(ids, list | tuple):
-        ids, offsets, weights = _joined(layout, bags, ids, offsets, weights)
+        ids, offsets, weights = _joined(layout, list(bags), ids, offsets, weights)
     elif weights is not None and layout.has_means:
         raise _no_weighted_means()
     _check_feature(layout, ids, offsets, weights)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ...runtime.compat.dispatcher import hide_from_compile, outside_compile
+from ...runtime.compat.tensors import weights_of
 from . import instances
 from .inputs import checked
 from .layout import Layout, layout_of
@@ -133,8 +134,7 @@ class EmbeddingBagCollection(nn.Module):
 
     def _described(self) -> tuple[Layout, list[Tensor]]:
         """Anew for each call, since much can replace a weight without telling the layer."""
-        weights = [bag.weight for bag in self]
-        tables, features = _distinct(weights)
+        tables, features = _distinct(weights := weights_of(self))
         described = [
             (table, weight.shape, weight.dtype, weight.device, bag.mode, bag.padding_idx)
             for table, weight, bag in zip(features, weights, self, strict=True)
@@ -155,8 +155,7 @@ class EmbeddingBagCollection(nn.Module):
 
 def _forward(layer: EmbeddingBagCollection, *arguments: Any) -> Tensor:
     layout, tables = layer._described()
-    inputs = checked(layout, list(layer), *arguments)
-    return (routed if any(mesh_of(table) is not None for table in tables) else pooled)(layout, tables, *inputs)
+    return (pooled if mesh_of(tables[0]) is None else routed)(layout, tables, *checked(layout, layer, *arguments))
 
 
 # The backward pass sets `.grad` itself, which no compiled graph can do.
@@ -166,6 +165,8 @@ hide_from_compile(_forward)
 
 def _distinct(weights: Sequence[Tensor]) -> tuple[list[Tensor], list[int]]:
     """The tables, and the number of each weight's."""
+    if len(set(map(id, weights))) == len(weights):
+        return list(weights), list(range(len(weights)))
     numbers: dict[int, int] = {}
     features = [numbers.setdefault(id(weight), len(numbers)) for weight in weights]
     return list(dict(zip(features, weights, strict=True)).values()), features

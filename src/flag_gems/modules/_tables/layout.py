@@ -51,13 +51,22 @@ class Layout:
     def facts(self) -> Tensor:
         return torch.tensor(self.features, device=self.device)
 
+    def is_capturing(self) -> bool:
+        """Whether a CUDA graph is recording what happens to the tables."""
+        return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
     def addresses_of(self, tables: Sequence[Tensor]) -> Tensor:
         """As `Features.addresses`."""
-        return _kept(_addresses(self, _starts_of(tables)))
+        return self._kept(_addresses(self, _starts_of(tables)))
 
     def targets_of(self, tables: Mapping[int, Sequence[Tensor]], is_rowwise: bool = False) -> Tensor:
         """As `Targets.facts`, for the tables of these numbers. Each is its weight and then its state."""
-        return _kept(_targets(self, tuple(tables), _starts_of(itertools.chain(*tables.values())), is_rowwise))
+        return self._kept(_targets(self, tuple(tables), _starts_of(itertools.chain(*tables.values())), is_rowwise))
+
+    def _kept(self, uploaded: Tensor) -> Tensor:
+        if self.is_capturing():
+            _captured[id(uploaded)] = uploaded
+        return uploaded
 
 
 layout_of = functools.cache(Layout)
@@ -87,9 +96,3 @@ def _targets(layout: Layout, numbers: tuple[int, ...], starts: tuple[int, ...], 
             row_bytes = width * layout.dtype.itemsize if k == 0 else 4 if is_rowwise else 4 * width
             facts[number][1 + k] = start - layout.first_keys[number] * row_bytes
     return torch.tensor(facts, device=layout.device)
-
-
-def _kept(uploaded: Tensor) -> Tensor:
-    if uploaded.is_cuda and torch.cuda.is_current_stream_capturing():  # pragma: no cover - needs a GPU
-        _captured[id(uploaded)] = uploaded
-    return uploaded

@@ -1,6 +1,7 @@
 """The operators of operators.py in PyTorch's own, for the CPU and wherever else our kernels do not run."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch.nn import functional
 
 from ...kernels.common.features import Feature
 from ...ops.tables import NAME
+from ...runtime.compat.tensors import assert_on_device
 from .layout import Layout
 
 BAD_OFFSETS = f"{NAME}: offsets must rise from 0 to the number of ids"
@@ -17,8 +19,8 @@ def pool(
     layout: Layout, tables: Sequence[Tensor], ids: Tensor, offsets: Tensor, weights: Tensor | None, trains: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     batch, parts = (offsets.shape[0] - 1) // len(layout.features), []
-    is_valid, *bounds = torch.cat([are_in_order(offsets, ids)[None], offsets[:: batch or 1]]).tolist()
-    torch._check(is_valid == 1, lambda: BAD_OFFSETS)
+    assert_on_device(are_in_order(offsets, ids), BAD_OFFSETS)
+    bounds: Any = offsets[:: batch or 1].cpu().unbind()  # as tensors, or a tracer would take them for constants
     for k, feature in enumerate(layout.features if batch else ()):
         own = slice(bounds[k], bounds[k + 1])
         options = {

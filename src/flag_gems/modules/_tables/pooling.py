@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ...ops.tables import NAME
 from ...runtime.compat.autograd import has_gradient_hooks, is_plain_backward, is_wanted
-from . import operators
+from ...runtime.compat.tensors import is_transforming
+from . import operators, plain
 from .gradient import Pending, TableGradient
 from .layout import Layout
 from .shards import local_part, mesh_of
@@ -19,8 +20,10 @@ def pooled(layout: Layout, tables: Sequence[Tensor], ids: Tensor, offsets: Tenso
     """The layout describes this rank's rows of the tables."""
     if layout.borrowed:
         copy_borrowed(layout)
+    if is_transforming() and mesh_of(tables[0]) is None:  # our node has no rules for `torch.func`, nor a tangent
+        return plain.pool(layout, tables, ids, offsets, weights, False)[0]
     differentiable = [*tables] if weights is None else [*tables, weights]
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in differentiable):
+    if is_transforming() or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in differentiable)):
         return EmbeddingBagCollection.apply(*tables, weights, ids, offsets, layout)
     with torch.no_grad():
         return operators.pool(layout, _local(tables), ids, offsets, weights, False)[0]
@@ -78,8 +81,9 @@ def _gradients(ctx: Any, grad: Tensor, saved: Sequence[Any], deposits: bool) -> 
 
 def _terms(layout: Layout, mesh: Any, grad: Tensor, *lookups: Any) -> Terms:
     listed, scales = operators.list_terms(layout, grad, *lookups)
-    terms = Terms(layout, listed, scales if len(scales) else None, Borrowed(grad), mesh)
-    layout.borrowed.add(terms.borrowed)
+    terms = Terms(layout, listed, scales if len(scales) else None, Borrowed(grad), mesh, layout.is_capturing())
+    if not terms.is_captured:
+        layout.borrowed.add(terms.borrowed)
     return terms if mesh is None else terms.scaled(Factor(1 / mesh.size()))  # a mean over the ranks, as in DDP
 
 

@@ -1,9 +1,8 @@
 """The gradient of all tables, left as its terms: the gradient of the result, and a sorted list of the ids."""
 
 import dataclasses
-import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from ...runtime.compat.tensors import version_of
 from ...runtime.tracing import INT32_LIMIT
 from .layout import Layout
 from .operators import apply_rule, either
+from .shards import local_part
 
 
 class Borrowed:
@@ -43,36 +43,61 @@ def copy_borrowed(layout: Layout) -> None:
 
 @dataclasses.dataclass(eq=False)
 class Terms:
-    """They never change, so the gradients of many tables can share them."""
+    """Nothing edits them, so the gradients of many tables can share them."""
 
     layout: Layout
     listed: Tensor  # this and the next are as `list_terms` returns them
     scales: Tensor | None
     borrowed: Borrowed
     mesh: Any  # if the rows are sharded
+    is_captured: bool  # by a CUDA graph, each replay of which refills them
 
     def __post_init__(self) -> None:
         # Each table's gradient asks for these in turn, and all must get the same object.
         self._scaled: tuple[Any, Terms] | None = None
         self._joined: tuple[Sequence[Terms], Terms] | None = None
+        self._norms: dict[int, Tensor] = {}
+        self._bounds: list[int] = []
 
     @property
     def arguments(self) -> tuple[Tensor, Tensor | None, Tensor]:
         return self.listed, self.scales, self.borrowed.read()
 
+    def check(self, tables: Mapping[int, Tensor]) -> None:
+        """That they can be applied to the tables of these numbers. Kernels would write past a smaller one."""
+        self.borrowed.read()
+        shapes, dtype, device = self.layout.shapes, self.layout.dtype, self.layout.device
+        for number, table in tables.items():
+            shape = table.shape if self.mesh is None else local_part(table).shape
+            if shape != shapes[number] or table.dtype != dtype or table.device != device:
+                raise RuntimeError("A table has changed its dtype, shape or device since its gradient was computed.")
+
+    def check_replaceable(self) -> None:
+        """Other terms in their place would not follow a graph's replays."""
+        if self.is_captured != self.layout.is_capturing():
+            raise RuntimeError(
+                f"{NAME}: a gradient can be scaled, clipped, accumulated or zeroed in place only inside the CUDA graph "
+                "that computes it. Capture those calls with backward(), and start from gradients that are None."
+            )
+
     def scaled(self, factor: "Factor") -> "Terms":
+        self.check_replaceable()
         if not (self._scaled and self._scaled[0] == factor):
             self._scaled = factor, dataclasses.replace(self, scales=factor.apply(self._all_scales()))
         return self._scaled[1]
 
     def after(self, earlier: Sequence["Terms"]) -> "Terms":
         """Their sum."""
+        for part in *earlier, self:
+            part.check_replaceable()
         if not (self._joined and self._joined[0] == earlier):
             self._joined = earlier, self._join([*earlier, self])
         return self._joined[1]
 
     def of_table(self, table: int) -> Tensor:
         """As a coalesced sparse tensor of at least fp32. The host waits for its length."""
+        if self.is_captured or not self._bounds:
+            self._bounds = self.table_starts().tolist()
         (rows, width), own = self.layout.shapes[table], slice(*self._bounds[table : table + 2])
         keys, sources = self.listed[:2, own].long()
         flat = self.borrowed.read().flatten()
@@ -84,22 +109,20 @@ class Terms:
         index = (keys - self.layout.first_keys[table])[None]
         return torch.sparse_coo_tensor(index, values, (rows, width), check_invariants=False).coalesce()
 
-    @functools.cached_property
-    def norms(self) -> tuple[Tensor, ...]:
-        """Of each table's gradient, over all ranks."""
-        squares = _squares(self.layout, self)
-        if self.mesh is not None:
-            distributed.all_reduce(squares, group=self.mesh.get_group())
-        return squares.sqrt().to(self.layout.dtype).unbind()
+    def norm_of(self, table: int) -> Tensor:
+        """Over all ranks. One pass finds those of all tables, and each is handed out once."""
+        self.check_replaceable()
+        if table not in self._norms:
+            squares = _squares(self.layout, self)
+            if self.mesh is not None:
+                distributed.all_reduce(squares, group=self.mesh.get_group())
+            self._norms = dict(enumerate(squares.sqrt().to(self.layout.dtype).unbind()))
+        return self._norms.pop(table)
 
     def is_finite(self) -> Tensor:
         parts = [part for part in (self.borrowed.read(), self.scales) if part is not None and part.numel()]
         extremes = [extreme.to(self.layout.wide_dtype) for part in parts for extreme in torch.aminmax(part)]
         return torch.stack(extremes or [self.listed.new_zeros(())]).isfinite().all()
-
-    @functools.cached_property
-    def _bounds(self) -> list[int]:
-        return self.table_starts().tolist()
 
     def table_starts(self) -> Tensor:
         tables, count = self.listed[2].contiguous(), len(self.layout.shapes) + 1
@@ -122,7 +145,8 @@ class Terms:
         order, scales = listed[0].argsort(stable=True), None
         if any(part.scales is not None for part in parts):
             scales = torch.cat([part._all_scales() for part in parts])[order]
-        return Terms(self.layout, listed[:, order].contiguous(), scales, Borrowed(torch.cat(gradients)), self.mesh)
+        listed, borrowed = listed[:, order].contiguous(), Borrowed(torch.cat(gradients))
+        return dataclasses.replace(self, listed=listed, scales=scales, borrowed=borrowed)
 
 
 class Factor:

@@ -3,7 +3,7 @@
 Has run with torch 2.11 and 2.13. A release that lacks one of these names raises AttributeError, and computes nothing.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
 from .dispatcher import is_autograd_excluded
+
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 def is_tracked(tensor: Any) -> bool:
@@ -64,8 +66,12 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def without_storage(subclass: Any, like: Tensor) -> Any:
-    return Tensor._make_wrapper_subclass(subclass, like.shape, dtype=like.dtype, device=like.device)
+without_storage = Tensor._make_wrapper_subclass  # takes a subclass, a shape, and the dtype and device by name
+
+
+def weights_of(modules: Iterable[Any]) -> list[Tensor]:
+    """`module.weight` takes twenty times as long, on its way through `__getattr__`."""
+    return [module.weight if (own := module._parameters.get("weight")) is None else own for module in modules]
 
 
 def each_added(tensors: Sequence[Tensor], numbers: Sequence[int]) -> Sequence[Tensor]:
@@ -73,8 +79,8 @@ def each_added(tensors: Sequence[Tensor], numbers: Sequence[int]) -> Sequence[Te
     return torch._foreach_add(list(tensors), list(numbers))
 
 
-def add_to_each(tensors: list[Tensor], number: int) -> None:
-    torch._foreach_add_(tensors, torch.tensor(float(number), device="cpu"), alpha=1)  # or each would wrap it anew
+def increment_each(tensors: list[Tensor]) -> None:
+    torch._foreach_add_(tensors, _ONE, alpha=1)  # a number would be made a tensor for each
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:
