@@ -19,6 +19,7 @@ from triton.runtime import JITFunction
 
 from flag_gems import optim
 from flag_gems import registry as ops
+from flag_gems.dispatch import state
 from flag_gems.kernels.scatter import update
 from flag_gems.modules import EmbeddingBagCollection
 from flag_gems.ops.graph import edges
@@ -85,9 +86,10 @@ def call_operators(dtype):
         ops.index_put_(empty(9, 2**20), [index(1)], empty(1, 2**20), True)
         multiply_blocks(dtype)
         pool_bags(dtype)
-        train_tables(dtype)
         reduce_edges(dtype)
         sum_sparse_rows(dtype)
+    if dtype in (torch.bfloat16, torch.float32):
+        train_tables(dtype)
     torch.use_deterministic_algorithms(True)
     ops.scatter_(table, 0, dense_index, src)
     ops.scatter_(table, 0, dense_index, src, "multiply")
@@ -124,17 +126,14 @@ def pool_bags(dtype):
     ops.index_reduce_(table, 0, indices, table[:1].expand(999, -1), "amin")
 
 
+@mock.patch.multiple(state, can_run_kernels=lambda: True, is_quick_to_switch=lambda: True, is_strict=lambda: True)
 def train_tables(dtype):
-    widths, rule = {torch.bfloat16: ((48, 512), "RowwiseAdagrad"), torch.float32: ((7, 64), "SparseAdam")}.get(
-        dtype, ((), None)
-    )
-    if widths:
-        tables = EmbeddingBagCollection([(9, width) for width in widths], ["sum", "mean"], dtype=dtype)
-        ids, weights = [torch.zeros(2, 999, dtype=torch.int64)] * 2, [torch.ones(2, 999, requires_grad=True), None]
-        tables(ids, None, weights).sum().backward()
-        getattr(optim, rule)(tables.parameters()).step()
-        if dtype == torch.float32:
-            tables[0].weight.grad.norm()
+    widths, kind = ((48, 512), optim.RowwiseAdagrad) if dtype == torch.bfloat16 else ((7, 64), optim.SparseAdam)
+    tables = EmbeddingBagCollection([(9, width) for width in widths], ["sum", "mean"], dtype=dtype)
+    ids, weights = [torch.zeros(2, 999, dtype=torch.int64)] * 2, [torch.ones(2, 999, requires_grad=True), None]
+    tables(ids, None, weights).sum().backward()
+    kind(tables.parameters()).step()
+    tables[0].weight.grad.norm()
 
 
 def reduce_edges(dtype):

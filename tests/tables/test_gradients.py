@@ -284,6 +284,16 @@ def test_a_graphs_gradient_is_read_afresh_and_never_replaced(edit, monkeypatch):
         edit(twins.layer[0].weight.grad) if edit else twins.ours.step()
 
 
+def test_kernels_apply_what_pytorchs_operators_listed():
+    twins = Twins(**ADAGRAD)
+    with flag_gems.use_gems(exclude=[NAME]):
+        twins.backward(Batch.drawn(twins.bags, weighted=True))
+    with flag_gems.use_gems(include=[NAME], strict=True) as gems:
+        twins.step()
+    twins.assert_same_weights()
+    assert gems.report()[NAME]["gems"] == 1
+
+
 def test_transforms_get_pytorchs_operators():
     layer = EmbeddingBagCollection([(3, 2)], "sum", device=DEVICE).requires_grad_(False)
     ids, weights = torch.tensor([[2, 0]], device=DEVICE), torch.ones(1, 2, device=DEVICE)

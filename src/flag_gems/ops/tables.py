@@ -15,7 +15,7 @@ from ..runtime.executor import planner
 from ..runtime.fallback import UnsupportedError
 from ..runtime.operand import Operand
 from ..runtime.sizes import ceil_div, maximum
-from ..runtime.tracing import INT32_LIMIT, new, zeroed
+from ..runtime.tracing import INT32_LIMIT, as_contiguous, new, zeroed
 from ._common.checks import check_operands
 
 NAME = "embedding_bag_collection"
@@ -117,7 +117,7 @@ def updated_tables(
     squares = zeroed(new((length,), torch.float32, like.device)) if name == "squares" else None
     if length:
         targets = Targets(like.pointer, facts.pointer, squares and squares.pointer)
-        plan_table_update(targets, rule, Terms.of(listed, scales), gradient, Extents(*sizes))
+        plan_table_update(targets, rule, Terms.of(as_contiguous(listed), scales), gradient, Extents(*sizes))
     return squares or new((0,), torch.float32, like.device)
 
 
