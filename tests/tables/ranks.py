@@ -12,7 +12,7 @@ from torch.distributed import checkpoint
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_module
 from torch.nn.parallel import DistributedDataParallel
 
 import flag_gems
@@ -161,6 +161,8 @@ def check_refusals(mesh):
     if mesh.size() > 1:
         with pytest.raises(RuntimeError, match="all ranks or none"):
             layer(ids, offsets, ids.float() if is_last else None)
+    with pytest.raises(RuntimeError, match=r"split as shard\(\) splits"):
+        distribute_module(new()[0], mesh)(ids, offsets)
     with pytest.raises(ValueError, match="one dimension"):
         new()[0].shard(init_device_mesh(DEVICE, (mesh.size(), 1)))
     with pytest.raises(RuntimeError, match=r"Call shard\(mesh\)"):

@@ -73,6 +73,25 @@ def test_buffers_may_be_reused_for_the_next_pass():
     twins.assert_same_weights()
 
 
+@pytest.mark.parametrize("sparse", [True, False])
+def test_a_neighbours_gradient_may_share_memory_with_the_outputs(sparse):
+    """Autograd hands that memory on to `.grad`, which is then scaled in place."""
+    twins, other = Twins([bag(5, 4)]), nn.Embedding(2, 4, sparse=True, device=DEVICE)
+    batch, rows = Batch.drawn(twins.bags, 2), torch.arange(2, device=DEVICE)
+    neighbour = other(rows) if sparse else other.weight.view(2, 4)
+    (neighbour + twins.layer(*batch)).mul(weights := torch.randn(2, 4, device=DEVICE)).sum().backward()
+    (other.weight.grad._values() if sparse else other.weight.grad).zero_()
+    one_by_one(twins.bags, batch).backward(weights.double())
+    twins.assert_same_gradients()
+
+
+@pytest.mark.parametrize("shape", [(4, 6), (4, 3, 2)], ids=["itself", "a view"])
+def test_the_outputs_gradient_is_not_copied(shape):
+    twins, grad = small(), torch.ones(shape, device=DEVICE)
+    twins.layer(*Batch.drawn(twins.bags)).view(shape).backward(grad)
+    assert twins.layer[0].weight.grad.pending.terms().borrowed.read().data_ptr() == grad.data_ptr()
+
+
 def test_an_edited_gradient_is_refused():
     twins = small()
     out = twins.layer(*(batch := Batch.drawn(twins.bags)))

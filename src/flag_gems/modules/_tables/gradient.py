@@ -11,7 +11,7 @@ from torch import Tensor
 from ...kernels.common.dtypes import computed_in
 from ...runtime.compat.tensors import without_storage
 from .layout import Layout
-from .shards import local_part, whole_of
+from .shards import local_rows, whole_of
 from .terms import Factor, Terms
 
 aten = torch.ops.aten
@@ -63,7 +63,7 @@ def added(first: Tensor, second: Tensor | None) -> Tensor:
 
 def by_rows(gradient: Tensor) -> Tensor:
     """This rank's part of an ordinary gradient, in at least fp32. It is dense, or coalesced with whole rows."""
-    local = local_part(gradient).to(computed_in(gradient.dtype))
+    local = local_rows(gradient).to(computed_in(gradient.dtype))
     return local.coalesce() if local.is_sparse and local.sparse_dim() == 1 else local.to_dense()
 
 

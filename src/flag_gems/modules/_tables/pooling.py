@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...ops.tables import NAME
-from ...runtime.compat.autograd import has_gradient_hooks, is_plain_backward, is_wanted
+from ...runtime.compat.autograd import after_backward, has_gradient_hooks, is_plain_backward, is_wanted
 from ...runtime.compat.tensors import is_transforming
 from . import operators, plain
 from .gradient import Pending, TableGradient
@@ -71,6 +71,7 @@ def _gradients(ctx: Any, grad: Tensor, saved: Sequence[Any], deposits: bool) -> 
     needed = ctx.needs_input_grad[:-4] if deposits else [is_wanted(ctx, k) for k in range(len(found))]
     if any(needed):
         parts = (_terms(layout, ctx.mesh, grad, ids, bag_of, weights, sizes),)
+        after_backward(parts[0].borrowed.copy_if_shared)
         for k, table in enumerate(ctx.tables):
             if needed[k]:
                 pending = Pending(layout, k, ctx.mesh, parts)

@@ -30,7 +30,7 @@ class AllToAll(torch.autograd.Function):
 def routed(layout: Layout, tables: Sequence[Tensor], ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
     """The layout describes the whole tables."""
     mesh, features = mesh_of(tables[0]), len(layout.features)
-    if any(mesh_of(table) != mesh or [*table.placements] != [*tables[0].placements] for table in tables):  # type: ignore[attr-defined]
+    if any(mesh_of(table) != mesh for table in tables):
         raise RuntimeError(f"{NAME}(): either all tables must be split by shard(), over one mesh, or none")
     ranks, rank, group, batch = mesh.size(), mesh.get_local_rank(), mesh.get_group(), (len(offsets) - 1) // features
     bag_of = plain.bags_of(offsets, ids)

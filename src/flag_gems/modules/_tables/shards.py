@@ -21,15 +21,24 @@ def rows_a_rank(rows: Any, mesh: Any) -> Any:
 
 def local_part(tensor: Any) -> Tensor:
     """This rank's rows."""
-    if (mesh := mesh_of(tensor)) is None:
+    if mesh_of(tensor) is None:
         return tensor
+    if len(tensor.placements) != 1 or not tensor.placements[0].is_shard(0):
+        raise RuntimeError(f"Expected rows that are split as shard() splits them, but got {tensor.placements}")
+    return tensor.to_local()
+
+
+def local_rows(gradient: Any) -> Tensor:
+    """The same, of a tensor that is only read, and may be placed in any way."""
+    if (mesh := mesh_of(gradient)) is None:
+        return gradient
     from torch.distributed.tensor import Shard
 
-    return (tensor if tensor.placements == (Shard(0),) else tensor.redistribute(mesh, [Shard(0)])).to_local()
+    return gradient.redistribute(mesh, [Shard(0)]).to_local()
 
 
 def whole_of(local: Tensor, mesh: Any, shape: Sequence[int]) -> Any:
-    """The reverse."""
+    """The reverse of `local_part`."""
     from torch.distributed.tensor import DTensor, Shard
 
     return DTensor.from_local(local, mesh, [Shard(0)], shape=torch.Size(shape), stride=contiguous_strides(shape))

@@ -10,7 +10,7 @@ from torch import Tensor, distributed
 
 from ...kernels.tables.rules import Rule
 from ...ops.tables import NAME
-from ...runtime.compat.tensors import version_of
+from ...runtime.compat.tensors import has_aliases, is_wrapper, version_of
 from ...runtime.tracing import INT32_LIMIT
 from .layout import Layout
 from .operators import apply_rule, either
@@ -18,7 +18,7 @@ from .shards import local_part
 
 
 class Borrowed:
-    """The gradient of the result. It is not ours, and a copy would take a fifth of a step's time with short bags."""
+    """The gradient of the result. It is not ours, but with short bags a copy would move as much as the update does."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self.version, self.is_applied = tensor, version_of(tensor), False
@@ -31,13 +31,22 @@ class Borrowed:
             )
         return self.tensor
 
+    def copy(self) -> None:
+        if version_of(self.tensor) == self.version:  # or else it is too late, and `read` says so
+            self.tensor = self.tensor.clone()
+            self.version = version_of(self.tensor)
+
+    def copy_if_shared(self) -> None:
+        """Autograd may have made the same memory another parameter's `.grad`, whose edits no version would show."""
+        if is_wrapper(self.tensor) or has_aliases(self.tensor):
+            self.copy()
+
 
 def copy_borrowed(layout: Layout) -> None:
     """Before a forward pass. Gradients that are still waiting are being accumulated, and their memory may be reused."""
     for borrowed in list(layout.borrowed):
-        if not borrowed.is_applied and version_of(borrowed.tensor) == borrowed.version:
-            borrowed.tensor = borrowed.tensor.clone()
-            borrowed.version = version_of(borrowed.tensor)
+        if not borrowed.is_applied:
+            borrowed.copy()
     layout.borrowed.clear()
 
 

@@ -66,6 +66,12 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def has_aliases(tensor: Tensor) -> bool:
+    """Whether any tensor but itself and its base lies in its storage."""
+    storage = tensor.untyped_storage()  # which counts as a user too
+    return torch._C._storage_Use_Count(storage._cdata) > 2 + (tensor._base is not None)
+
+
 without_storage = Tensor._make_wrapper_subclass  # takes a subclass, a shape, and the dtype and device by name
 
 
