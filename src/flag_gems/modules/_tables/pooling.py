@@ -18,7 +18,7 @@ from .terms import Borrowed, Factor, Terms, copy_borrowed
 
 def pooled(layout: Layout, tables: Sequence[Tensor], ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
     """The layout describes this rank's rows of the tables."""
-    if layout.borrowed:
+    if layout.borrowed and not layout.is_capturing():  # a captured copy would not be made yet
         copy_borrowed(layout)
     if is_transforming() and mesh_of(tables[0]) is None:  # our node has no rules for `torch.func`, nor a tangent
         return plain.pool(layout, tables, ids, offsets, weights, False)[0]

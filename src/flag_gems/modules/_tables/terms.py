@@ -110,9 +110,8 @@ class Terms:
         (rows, width), own = self.layout.shapes[table], slice(*self._bounds[table : table + 2])
         keys, sources = self.listed[:2, own].long()
         flat = self.borrowed.read().flatten()
-        values = (flat.unfold(0, width, 1)[sources] if len(keys) else flat.new_empty(0, width)).to(
-            self.layout.wide_dtype
-        )
+        values = flat.unfold(0, width, 1)[sources] if len(keys) else flat.new_empty(0, width)
+        values = values.to(self.layout.wide_dtype)
         if self.scales is not None:
             values *= self.scales[own, None]
         index = (keys - self.layout.first_keys[table])[None]
@@ -138,11 +137,7 @@ class Terms:
         return torch.searchsorted(tables, torch.arange(count, dtype=tables.dtype, device=tables.device))
 
     def _all_scales(self) -> Tensor:
-        return (
-            self.listed.new_ones(self.listed.shape[1], dtype=self.layout.wide_dtype)
-            if self.scales is None
-            else self.scales
-        )
+        return torch.ones_like(self.listed[0], dtype=self.layout.wide_dtype) if self.scales is None else self.scales
 
     def _join(self, parts: Sequence["Terms"]) -> "Terms":
         gradients, listed = [part.borrowed.read() for part in parts], torch.cat([part.listed for part in parts], 1)
