@@ -12,7 +12,7 @@ from flag_gems.kernels.gather import bags as bag_kernels
 from flag_gems.modules import EmbeddingBagCollection
 from flag_gems.runtime import tracing
 
-from ..accuracy_utils import DEVICE, run_python
+from ..accuracy_utils import DEVICE, UNMEASURED, run_python
 from .twins import NAME, Batch, Twins, bag, close, mixed_bags, one_by_one
 
 
@@ -197,7 +197,7 @@ def test_the_cpu_needs_no_interpreter():
         optimizer.step()
         print((torch.tensor(before) - layer[1].weight).round().flatten().tolist())
     """
-    assert run_python(script=script, TRITON_INTERPRET=None).stdout.strip() == "[0.0, 0.0, 2.0]"
+    assert run_python(script=script, TRITON_INTERPRET=None, **UNMEASURED).stdout.strip() == "[0.0, 0.0, 2.0]"
 
 
 BAD_SIZES = {
