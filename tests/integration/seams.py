@@ -30,6 +30,7 @@ class Subject(NamedTuple):
     is_sparse: bool = False
     needs_context: bool = False  # for its forward, or else PyTorch raises or is wrong
     is_twice_differentiable: bool = True
+    has_sparse_gradients: bool = False
 
 
 def sparse_of(layout, values):
@@ -189,6 +190,7 @@ SUBJECTS = {
         (TABLE, (N, 2), (6,)),
         functools.partial(pooled_tables, is_dense=True),
         is_twice_differentiable=False,
+        has_sparse_gradients=True,
     ),
     "PyG sum": graph_layer("APPNP", 2, 0.5, normalize=False),
     "PyG mean": graph_layer("SimpleConv", "mean"),

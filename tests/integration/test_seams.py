@@ -123,7 +123,8 @@ def test_seams(name, cell):
     found, kept_loss, given = run(subject.function, values, cell)
     for ours, expected in zip(found, run(dense, exact, plain)[0], strict=True):
         tolerance = (0.03 if cell.autocast else 1e-5) * (1 + float(expected.abs().max()))
-        torch.testing.assert_close(ours.to_dense().double(), expected, atol=tolerance, rtol=0)
+        ours = ours.to_dense() if subject.has_sparse_gradients else ours
+        torch.testing.assert_close(ours.double(), expected, atol=tolerance, rtol=0)
     if cell.asks != "second":  # of whose first graph PyTorch keeps the parts that the second did not pass
         if not all(memory.expired() for memory in given):
             gc.collect()

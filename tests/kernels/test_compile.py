@@ -49,7 +49,7 @@ def test_the_samples_compile(target, chosen_operators):
 def test_every_kernel_compiles(target):
     """For a T4, sm_75, that includes a layer with a bias and large fp16 blocks, which must fit its shared memory."""
     in_ci = ["bfloat16"]  # which has the most kernels and special cases
-    in_ci += ["float32", "int8", "bool", "--wide", "--most=2"] if target == "sm_90" else ["--most=1"]
+    in_ci += ["float32", "int8", "bool", "--wide", "--most=3"] if target == "sm_90" else ["--most=1"]
     found = compile_for(target, *(["--wide"] if ALL_SAMPLES and target in TARGETS else in_ci))
     need_smem = "radix_sort.py", "reuse.py", "key_scan.py", "private_sums.py"
     nvidia_only = need_smem if target == "gfx942" else ()
