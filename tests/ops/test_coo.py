@@ -263,3 +263,13 @@ def test_an_optimizer_sorts_each_gradient_once(kind, maximize, launches):
     torch.testing.assert_close(*found)
     assert not any(map(vars, gradients))
     assert launches.kernels.count("gems_rank_sort_kernel") == 1
+
+
+@pytest.mark.index_add_
+def test_adagrad_rounds_a_16_bit_update_once():
+    """The update is just over half of the spacing below 1. Rounded by itself, it would be a tie, and be lost."""
+    table = torch.nn.Parameter(torch.ones(3, 8, dtype=torch.bfloat16, device=DEVICE))
+    table.grad = coo(torch.arange(2, device=DEVICE), torch.ones_like(table[:2].detach()), 3)
+    with flag_gems.use_gems(strict=True), torch.sparse.check_sparse_tensor_invariants(False):
+        torch.optim.Adagrad([table], lr=2**-9 * 1.001).step()
+    assert table[:, 0].tolist() == [1 - 2**-8, 1 - 2**-8, 1]
