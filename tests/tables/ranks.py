@@ -148,10 +148,12 @@ def check_refusals(mesh):
 
     is_last, ids = distributed.get_rank() == mesh.size() - 1, torch.tensor([0], device=DEVICE)
     offsets, (layer, _) = ids.new_tensor([0, 1]), new()
-    early = optim.Adagrad(layer.parameters())
+    early, tied = optim.Adagrad(layer.parameters()), layer[0].weight
     layer.shard(mesh)(ids, offsets).sum().backward()
     with pytest.raises(RuntimeError, match="after calling shard"):
         early.step()
+    with pytest.raises(RuntimeError, match="Tie their weights"):
+        tied.sum().backward()
     with pytest.raises(RuntimeError, match="not sharded yet"):
         layer.shard(mesh)
     with pytest.raises(IndexError, match=f"ids of rank {mesh.size() - 1}"):

@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import flag_gems
 from flag_gems import optim
 from flag_gems.modules import EmbeddingBagCollection
-from flag_gems.modules._tables.layout import Layout
+from flag_gems.runtime.compat import cuda
 
 from ..accuracy_utils import DEVICE
 from .twins import NAME, Batch, Twins, bag, close, one_by_one
@@ -284,11 +284,13 @@ def test_inside_a_model(way):
     assert bool(gems.report()[NAME]["native"]) == (way == "a mode")
 
 
-@pytest.mark.parametrize("edit", [torch.Tensor.zero_, torch.Tensor.norm, lambda gradient: gradient.mul_(2), None])
+@pytest.mark.parametrize(
+    "edit", [torch.Tensor.zero_, torch.Tensor.norm, lambda own: own.mul_(2), lambda own: own.add_(own.to_dense()), None]
+)
 def test_a_graphs_gradient_is_read_afresh_and_never_replaced(edit, monkeypatch):
     twins = small()
     with monkeypatch.context() as capture:
-        capture.setattr(Layout, "is_capturing", lambda _: True)
+        capture.setattr(cuda, "is_capturing", lambda _: True)
         out = twins.layer(*(batch := Batch.drawn(twins.bags)))
         out.backward(grad := torch.zeros_like(out))
         with pytest.raises(RuntimeError, match="cannot capture this step"):

@@ -220,6 +220,13 @@ def test_bad_tables(message):
         BAD_SIZES[message]()
 
 
+def test_an_option_that_is_set_later_is_refused_too():
+    layer = EmbeddingBagCollection([(3, 2)], device=DEVICE)
+    layer[0].max_norm = 1
+    with pytest.raises(ValueError, match="max_norm"):
+        layer(*Batch.drawn(layer))
+
+
 # Each takes two ids and three offsets that would do.
 BAD_CALLS = [
     (TypeError, "must be a Tensor", lambda i, o: (i,)),

@@ -14,6 +14,7 @@ from ..modules._tables.gradient import TableGradient, by_rows
 from ..modules._tables.instances import ids_of_tables, is_retired
 from ..modules._tables.shards import local_part, mesh_of, whole_of
 from ..modules._tables.terms import Terms
+from ..runtime.compat import cuda
 from ..runtime.compat.dispatcher import hide_from_compile, outside_compile
 from ._updates import update_table, update_tables
 
@@ -113,7 +114,7 @@ class TableOptimizer(torch.optim.Optimizer):
         if not (rounds(first.dtype) or group.get("lr_decay") or "betas" in group):
             yield Update(source, group, rule_at(1), members)
             return
-        if isinstance(source, Terms) and source.layout.is_capturing():  # the other kind has made the host wait
+        if cuda.is_capturing(first.device):
             raise RuntimeError(
                 "A CUDA graph cannot capture this step, because it depends on how many came before it. That is so for "
                 "SparseAdam, for lr_decay and for 16-bit tables. Call step() outside the graph."

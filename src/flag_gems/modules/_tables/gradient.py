@@ -11,7 +11,7 @@ from torch import Tensor
 from ...kernels.common.dtypes import computed_in
 from ...runtime.compat.tensors import without_storage
 from .layout import Layout
-from .shards import local_rows, whole_of
+from .shards import local_rows, mesh_of, whole_of
 from .terms import Factor, Terms
 
 aten = torch.ops.aten
@@ -49,6 +49,10 @@ class Pending:
     def real(self, shape: Sequence[int]) -> Tensor:
         """Sparse where PyTorch allows it."""
         return self.local().to(self.layout.dtype) if self.mesh is None else self.dense(shape)
+
+    def check_replaceable(self) -> None:
+        for part in self.parts:
+            part.check_replaceable()
 
     def scale(self, factor: Factor) -> None:
         self.parts = tuple([part.scaled(factor) for part in self.parts])
@@ -110,8 +114,7 @@ class TableGradient(Tensor):
 
 
 def _zero(gradient: TableGradient) -> Tensor:
-    for part in gradient.pending.parts:
-        part.check_replaceable()
+    gradient.pending.check_replaceable()
     gradient.pending.parts, gradient.pending.rest = (), None
     return gradient
 
@@ -131,8 +134,9 @@ def _add(gradient: TableGradient, other: Any, alpha: Any = 1) -> Any:
     pending = gradient.pending
     if type(other) is TableGradient or not isinstance(other, Tensor) or other.shape != gradient.shape:
         return NotImplemented
-    if hasattr(other, "device_mesh") != (pending.mesh is not None):
+    if (mesh_of(other) is None) != (pending.mesh is None):
         return NotImplemented
+    pending.check_replaceable()
     pending.rest = added(by_rows(other) * alpha, pending.rest)
     return gradient
 

@@ -1,5 +1,6 @@
 """Checks the layer's arguments, and joins those that come as a list for each feature."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -63,9 +64,7 @@ def _joined(layout: Layout, bags: Sequence[nn.EmbeddingBag], ids: Any, offsets: 
     )
     if len(batches := {starts.shape[0] for starts in offsets}) > 1:
         raise ValueError(f"{NAME}(): all features must have equally many bags, but have {sorted(batches)}")
-    firsts = [0]
-    for part in ids:
-        firsts.append(firsts[-1] + part.shape[0])
+    firsts = [0, *itertools.accumulate(part.shape[0] for part in ids)]
     # Either fault would pass ids on to a neighbour's table, and leave the joined offsets in order.
     edges = [starts[:1] for starts in offsets]
     if closed := [(end, -part.shape[0]) for end, part in zip(ends, ids, strict=True) if end is not None]:

@@ -22,8 +22,14 @@ def ids_of_tables() -> set[int]:
 
 
 def retire(table: Any) -> None:
-    """Its shards have taken its place, so an optimizer that still holds it would train nothing."""
+    """Its shards have taken its place, so an optimizer or a tied layer that still holds it would train a stale copy."""
     vars(table)["_flag_gems_is_retired"] = True
+    if table.requires_grad:
+        table.register_hook(_refuse_gradient)
+
+
+def _refuse_gradient(_: Any) -> None:
+    raise RuntimeError("A layer still uses a table that shard() has replaced. Tie their weights after calling shard().")
 
 
 def is_retired(parameter: Any) -> bool:

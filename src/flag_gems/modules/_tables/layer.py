@@ -63,8 +63,7 @@ class EmbeddingBagCollection(nn.Module):
         for k, bag in enumerate(bags):
             if not isinstance(bag, nn.EmbeddingBag):
                 raise TypeError(f"from_modules() takes nn.EmbeddingBags, but item {k} is a {type(bag).__name__}")
-            if bag.max_norm is not None or bag.scale_grad_by_freq:
-                raise ValueError(f"from_modules() supports neither max_norm nor scale_grad_by_freq, as in item {k}")
+        _check_options(bags)
         tables, features = _distinct([bag.weight for bag in bags])
         options = [bag.mode for bag in bags], [bag.padding_idx for bag in bags]
         layer = cls([table.shape for table in tables], *options, features, device="meta")
@@ -79,8 +78,10 @@ class EmbeddingBagCollection(nn.Module):
     def reset_parameters(self) -> None:
         """Draws values as `nn.EmbeddingBag` does."""
         for table in self.parameters():
-            meta = torch.empty(table.shape, dtype=table.dtype, device="meta")
-            table.normal_() if (mesh := mesh_of(table)) is None else table.copy_(sharded(meta, mesh))
+            if (mesh := mesh_of(table)) is None:
+                table.normal_()
+            else:
+                table.copy_(sharded(torch.empty(table.shape, dtype=table.dtype, device="meta"), mesh))
         self._clear_padding()
 
     def forward(
@@ -112,8 +113,9 @@ class EmbeddingBagCollection(nn.Module):
         are_new = all(table.is_meta for table in self.parameters())
         tables, features = _distinct([bag.weight for bag in self])
         shards = [nn.Parameter(sharded(table, mesh), table.requires_grad) for table in tables]
+        for whole in tables:
+            instances.retire(whole)
         for bag, table in zip(self, features, strict=True):
-            instances.retire(bag.weight)
             bag.weight = shards[table]
         if are_new:
             self._clear_padding()
@@ -134,6 +136,7 @@ class EmbeddingBagCollection(nn.Module):
 
     def _described(self) -> tuple[Layout, list[Tensor]]:
         """Anew for each call, since much can replace a weight without telling the layer."""
+        _check_options(self)
         tables, features = _distinct(weights := weights_of(self))
         described = [
             (table, weight.shape, weight.dtype, weight.device, bag.mode, bag.padding_idx)
@@ -161,6 +164,12 @@ def _forward(layer: EmbeddingBagCollection, *arguments: Any) -> Tensor:
 # The backward pass sets `.grad` itself, which no compiled graph can do.
 _forward_outside = outside_compile(_forward)
 hide_from_compile(_forward)
+
+
+def _check_options(bags: Iterable[nn.EmbeddingBag]) -> None:
+    for k, bag in enumerate(bags):
+        if bag.max_norm is not None or bag.scale_grad_by_freq:
+            raise ValueError(f"Bag {k} has max_norm or scale_grad_by_freq, and EmbeddingBagCollection supports neither")
 
 
 def _distinct(weights: Sequence[Tensor]) -> tuple[list[Tensor], list[int]]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from ...kernels.common.dtypes import computed_in
 from ...kernels.common.features import Extents, Feature
 from ...ops.tables import NAME
+from ...runtime.compat import cuda
 from ...runtime.fallback import UnsupportedError
 from ...runtime.operand import VECTOR_BYTES
 
@@ -53,7 +54,7 @@ class Layout:
 
     def is_capturing(self) -> bool:
         """Whether a CUDA graph is recording what happens to the tables."""
-        return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        return cuda.is_capturing(self.device)
 
     def addresses_of(self, tables: Sequence[Tensor]) -> Tensor:
         """As `Features.addresses`."""

@@ -14,7 +14,7 @@ from ...runtime.compat.tensors import has_aliases, is_wrapper, version_of
 from ...runtime.tracing import INT32_LIMIT
 from .layout import Layout
 from .operators import apply_rule, either
-from .shards import local_part
+from .shards import local_part, mesh_of
 
 
 class Borrowed:
@@ -164,7 +164,7 @@ class Factor:
         return self._identity == other._identity
 
     def apply(self, tensor: Tensor) -> Tensor:
-        value = self.value.full_tensor() if hasattr(self.value, "device_mesh") else self.value
+        value = self.value if mesh_of(self.value) is None else self.value.full_tensor()
         return tensor / value if self.divides else tensor * value
 
 

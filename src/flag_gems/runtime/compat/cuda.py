@@ -24,3 +24,8 @@ def current_device() -> int:  # pragma: no cover - of a GPU
 
 def current_stream(gpu: int) -> int:  # pragma: no cover - of a GPU
     return torch._C._cuda_getCurrentRawStream(gpu)
+
+
+def is_capturing(where: torch.device) -> bool:
+    """Whether a CUDA graph is recording the work on that device."""
+    return where.type == "cuda" and torch.cuda.is_current_stream_capturing()
