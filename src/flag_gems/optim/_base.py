@@ -12,6 +12,7 @@ from ..kernels.common.dtypes import computed_in, rounds
 from ..kernels.tables.rules import Rule
 from ..modules._tables.gradient import TableGradient, by_rows
 from ..modules._tables.instances import ids_of_tables, is_retired
+from ..modules._tables.recall import recalled
 from ..modules._tables.shards import local_part, mesh_of, whole_of
 from ..modules._tables.terms import Terms
 from ..runtime.compat import cuda
@@ -28,7 +29,9 @@ class Update(NamedTuple):
     source: Terms | Tensor  # the latter of this rank's rows
     group: Group
     rule: Rule
-    members: list[tuple[int, Tensor, State]]  # each table's number among the terms, the table, and its state
+    numbers: Sequence[int]  # of the tables among the terms
+    tables: Sequence[Tensor]
+    states: Sequence[State]
 
 
 class TableOptimizer(torch.optim.Optimizer):
@@ -101,18 +104,18 @@ class TableOptimizer(torch.optim.Optimizer):
 
     def _prepare(self, source: Terms | Tensor, tables: dict[int, Tensor], group: Group) -> Iterator[Update]:
         """Raises whatever the update would, before any has been made."""
+        numbers, weights = tuple(tables), tuple(tables.values())
         if isinstance(source, Terms):
-            source.check(tables)
+            source.check(numbers, weights)
         self._check(group, is_sparse=isinstance(source, Terms) or source.is_sparse)
-        first, *_ = weights = list(tables.values())
-        members = list(zip(tables, weights, self._states_of(weights, group), strict=True))
+        first, states = weights[0], self._states_of(weights, group)
 
         def rule_at(step: int) -> Rule:
             """The step seeds the rounding, so that a resumed run repeats the bits of one that never stopped."""
             return self._rule(group, step)._replace(sign=sign_of(group), seed=step * rounds(first.dtype))
 
         if not (rounds(first.dtype) or group.get("lr_decay") or "betas" in group):
-            yield Update(source, group, rule_at(1), members)
+            yield Update(source, group, rule_at(1), numbers, weights, states)
             return
         if cuda.is_capturing(first.device):
             raise RuntimeError(
@@ -120,19 +123,30 @@ class TableOptimizer(torch.optim.Optimizer):
                 "SparseAdam, for lr_decay and for 16-bit tables. Call step() outside the graph."
             )
         by_step: dict[int, list[Any]] = {}
-        for member in members:
+        for member in zip(numbers, weights, states, strict=True):
             by_step.setdefault(int(member[2]["step"]) + 1, []).append(member)
-        yield from (Update(source, group, rule_at(step), some) for step, some in by_step.items())
+        for step, members in by_step.items():
+            yield Update(source, group, rule_at(step), *zip(*members, strict=True))
 
     def _states_of(self, tables: Sequence[Tensor], group: Group) -> list[State]:
         """The tables have one dtype, device and mesh."""
-        counts, device, mesh = self._STATE or rounds(tables[0].dtype), tables[0].device, mesh_of(tables[0])
+        counts = self._STATE or rounds(tables[0].dtype)
         if not (counts or group.get("momentum")):
             return [{}] * len(tables)
-        states, dtype = [self.state[table] for table in tables], computed_in(tables[0].dtype)
-        for table, state in zip(tables, states, strict=True):
-            if counts and "step" not in state:
+        states = list(map(self.state.__getitem__, tables))
+        for state in states if counts else ():
+            if "step" not in state:
                 state["step"] = self._first_step()
+        if not recalled(_are_ready, self._tensors_of(tables, states), len(tables), self._IS_ROWWISE):
+            self._make_ready(tables, states, group)
+        return states
+
+    def _tensors_of(self, tables: Sequence[Tensor], states: Sequence[State]) -> list[Any]:
+        return [*tables, *[state.get(name) for name in self._STATE for state in states]]
+
+    def _make_ready(self, tables: Sequence[Tensor], states: Sequence[State], group: Group) -> None:
+        dtype, device, mesh = computed_in(tables[0].dtype), tables[0].device, mesh_of(tables[0])
+        for table, state in zip(tables, states, strict=True):
             shape = table.shape[:1] if self._IS_ROWWISE else table.shape
             for name in self._STATE:
                 if (value := state.get(name)) is None:
@@ -146,20 +160,30 @@ class TableOptimizer(torch.optim.Optimizer):
                     )
                 elif value.dtype != dtype or value.device != device:
                     state[name] = value.to(device, dtype)
-        return states
 
     def _apply(self, update: Update) -> None:
-        source, group, rule, members = update
-        self._count_step([state for _, _, state in members])
-        tables = {number: [table, *map(state.__getitem__, self._STATE)] for number, table, state in members}
-        if mesh_of(members[0][1]) is not None:
-            torch.autograd.graph.increment_version([table for _, table, _ in members])
-            tables = {number: list(map(local_part, tensors)) for number, tensors in tables.items()}
+        source, group, rule, numbers, tables, states = update
+        self._count_step(states)
+        tensors = self._tensors_of(tables, states)
+        if mesh_of(tables[0]) is not None:
+            torch.autograd.graph.increment_version(tables)
+            tensors = list(map(local_part, tensors))
         if isinstance(source, Terms):
-            update_tables(source.layout, source, tables, rule)
+            update_tables(source.layout, source, numbers, tensors, rule)
             source.borrowed.is_applied = True
         else:
-            update_table(tables[0], self._direction(source, *members[0][1:], group), rule)
+            update_table(tensors, self._direction(source, tables[0], states[0], group), rule)
+
+
+def _are_ready(tensors: Sequence[Any], tables: int, is_rowwise: bool) -> bool:
+    """Whether the states that follow that many tables are plain tensors that a rule can take."""
+    return all(
+        type(state) is Tensor
+        and mesh_of(table) is None
+        and (state.shape, state.device) == (table.shape[:1] if is_rowwise else table.shape, table.device)
+        and state.dtype == computed_in(table.dtype)
+        for table, state in zip(itertools.cycle(tensors[:tables]), tensors[tables:])
+    )
 
 
 def sign_of(group: Group) -> float:

@@ -1,7 +1,7 @@
 """Applies a rule to tables: to all at once in our kernels, or to one after another in PyTorch's operators."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -12,18 +12,17 @@ from ..modules._tables.layout import Layout
 from ..modules._tables.operators import apply_rule, either
 from ..modules._tables.terms import Terms
 
-Tables = Mapping[int, Sequence[Tensor]]  # by number, each with its weight and then its state
+
+def _all_at_once(layout: Layout, terms: Terms, numbers: Sequence[int], tensors: Sequence[Tensor], rule: Rule) -> None:
+    """Of the tables of these numbers. `tensors` has all their weights, then each state."""
+    targets = layout.targets_of(numbers, tensors, rule.NAME == "rowwise_adagrad")
+    apply_rule(layout, tensors[0], targets, terms.arguments, rule)
+    torch.autograd.graph.increment_version(tensors)
 
 
-def _all_at_once(layout: Layout, terms: Terms, tables: Tables, rule: Rule) -> None:
-    written = [tensor for tensors in tables.values() for tensor in tensors]
-    apply_rule(layout, written[0], layout.targets_of(tables, rule.NAME == "rowwise_adagrad"), terms.arguments, rule)
-    torch.autograd.graph.increment_version(written)
-
-
-def _one_by_one(_: Layout, terms: Terms, tables: Tables, rule: Rule) -> None:
-    for number, tensors in tables.items():
-        update_table(tensors, terms.of_table(number), rule)
+def _one_by_one(_: Layout, terms: Terms, numbers: Sequence[int], tensors: Sequence[Tensor], rule: Rule) -> None:
+    for place, number in enumerate(numbers):
+        update_table(tensors[place :: len(numbers)], terms.of_table(number), rule)
 
 
 update_tables = either(_all_at_once, _one_by_one)

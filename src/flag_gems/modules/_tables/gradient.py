@@ -77,7 +77,7 @@ class TableGradient(Tensor):
 
     @staticmethod
     def of(like: Tensor, pending: Pending) -> "TableGradient":
-        gradient: Any = without_storage(TableGradient, like.shape, dtype=like.dtype, device=like.device)
+        gradient = without_storage(TableGradient, like.shape, like.dtype, like.device)
         gradient.pending = pending
         return gradient
 

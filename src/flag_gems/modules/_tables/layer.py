@@ -13,10 +13,12 @@ from . import instances
 from .inputs import checked
 from .layout import Layout, layout_of
 from .pooling import pooled
+from .recall import recalled
 from .routing import routed
 from .shards import local_part, mesh_of, rows_a_rank, sharded
 
 Lists = Sequence[Tensor | None]
+_options_of = operator.attrgetter("mode", "padding_idx", "max_norm", "scale_grad_by_freq")
 
 
 class EmbeddingBagCollection(nn.Module):
@@ -63,7 +65,7 @@ class EmbeddingBagCollection(nn.Module):
         for k, bag in enumerate(bags):
             if not isinstance(bag, nn.EmbeddingBag):
                 raise TypeError(f"from_modules() takes nn.EmbeddingBags, but item {k} is a {type(bag).__name__}")
-        _check_options(bags)
+        _check_options(map(_options_of, bags))
         tables, features = _distinct([bag.weight for bag in bags])
         options = [bag.mode for bag in bags], [bag.padding_idx for bag in bags]
         layer = cls([table.shape for table in tables], *options, features, device="meta")
@@ -136,13 +138,8 @@ class EmbeddingBagCollection(nn.Module):
 
     def _described(self) -> tuple[Layout, list[Tensor]]:
         """Anew for each call, since much can replace a weight without telling the layer."""
-        _check_options(self)
-        tables, features = _distinct(weights := weights_of(self))
-        described = [
-            (table, weight.shape, weight.dtype, weight.device, bag.mode, bag.padding_idx)
-            for table, weight, bag in zip(features, weights, self, strict=True)
-        ]
-        return layout_of(tuple(described)), tables
+        tables, features = _distinct(weights_of(self))
+        return recalled(_layout, tables, tuple(features), tuple(map(_options_of, self))), tables
 
     @torch.no_grad()
     def _clear_padding(self) -> None:
@@ -166,9 +163,18 @@ _forward_outside = outside_compile(_forward)
 hide_from_compile(_forward)
 
 
-def _check_options(bags: Iterable[nn.EmbeddingBag]) -> None:
-    for k, bag in enumerate(bags):
-        if bag.max_norm is not None or bag.scale_grad_by_freq:
+def _layout(tables: Sequence[Tensor], features: Sequence[int], options: Sequence[Any]) -> Layout:
+    _check_options(options)
+    described = [
+        (k, tables[k].shape, tables[k].dtype, tables[k].device, mode, padding)
+        for k, (mode, padding, *_) in zip(features, options, strict=True)
+    ]
+    return layout_of(tuple(described))
+
+
+def _check_options(options: Iterable[Any]) -> None:
+    for k, (*_, max_norm, scales_by_frequency) in enumerate(options):
+        if max_norm is not None or scales_by_frequency:
             raise ValueError(f"Bag {k} has max_norm or scale_grad_by_freq, and EmbeddingBagCollection supports neither")
 
 

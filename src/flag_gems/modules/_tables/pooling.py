@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...ops.tables import NAME
-from ...runtime.compat.autograd import after_backward, has_gradient_hooks, is_plain_backward, is_wanted
+from ...runtime.compat.autograd import after_backward, direct_apply, has_gradient_hooks, is_plain_backward, is_wanted
 from ...runtime.compat.tensors import is_transforming
 from . import operators, plain
 from .gradient import Pending, TableGradient
@@ -20,11 +20,13 @@ def pooled(layout: Layout, tables: Sequence[Tensor], ids: Tensor, offsets: Tenso
     """The layout describes this rank's rows of the tables."""
     if layout.borrowed and not layout.is_capturing():  # a captured copy would not be made yet
         copy_borrowed(layout)
-    if is_transforming() and mesh_of(tables[0]) is None:  # our node has no rules for `torch.func`, nor a tangent
-        return plain.pool(layout, tables, ids, offsets, weights, False)[0]
+    if is_transforming():  # our node has no rules for `torch.func`, nor a tangent
+        if mesh_of(tables[0]) is None:
+            return plain.pool(layout, tables, ids, offsets, weights, False)[0]
+        return EmbeddingBagCollection.apply(*tables, weights, ids, offsets, layout)  # which raises
     differentiable = [*tables] if weights is None else [*tables, weights]
-    if is_transforming() or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in differentiable)):
-        return EmbeddingBagCollection.apply(*tables, weights, ids, offsets, layout)
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in differentiable):
+        return _apply(*tables, weights, ids, offsets, layout)
     with torch.no_grad():
         return operators.pool(layout, _local(tables), ids, offsets, weights, False)[0]
 
@@ -51,6 +53,9 @@ class EmbeddingBagCollection(torch.autograd.Function):
         return _gradients(ctx, grad, saved, is_plain_backward())
 
 
+_apply = direct_apply(EmbeddingBagCollection)
+
+
 class _Once(torch.autograd.Function):
     """Unlike `once_differentiable`, it also raises if the incoming gradient is a constant."""
 
@@ -70,11 +75,12 @@ def _gradients(ctx: Any, grad: Tensor, saved: Sequence[Any], deposits: bool) -> 
     found: list[Tensor | None] = [None] * len(ctx.tables)
     needed = ctx.needs_input_grad[:-4] if deposits else [is_wanted(ctx, k) for k in range(len(found))]
     if any(needed):
-        parts = (_terms(layout, ctx.mesh, grad, ids, bag_of, weights, sizes),)
+        mesh = ctx.mesh
+        parts = (_terms(layout, mesh, grad, ids, bag_of, weights, sizes),)
         after_backward(parts[0].borrowed.copy_if_shared)
         for k, table in enumerate(ctx.tables):
             if needed[k]:
-                pending = Pending(layout, k, ctx.mesh, parts)
+                pending = Pending(layout, k, mesh, parts)
                 if not (deposits and _deposit(table, pending)):
                     found[k] = pending.real(table.shape)
     return *found, of_weights, None, None, None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.operand import contiguous_strides
-from .layout import PLAIN
+from .recall import PLAIN
 
 
 def mesh_of(tensor: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from ...runtime.compat.tensors import has_aliases, is_wrapper, version_of
 from ...runtime.tracing import INT32_LIMIT
 from .layout import Layout
 from .operators import apply_rule, either
+from .recall import recalled
 from .shards import local_part, mesh_of
 
 
@@ -72,14 +73,10 @@ class Terms:
     def arguments(self) -> tuple[Tensor, Tensor | None, Tensor]:
         return self.listed, self.scales, self.borrowed.read()
 
-    def check(self, tables: Mapping[int, Tensor]) -> None:
+    def check(self, numbers: Sequence[int], tables: Sequence[Tensor]) -> None:
         """That they can be applied to the tables of these numbers. Kernels would write past a smaller one."""
         self.borrowed.read()
-        shapes, dtype, device = self.layout.shapes, self.layout.dtype, self.layout.device
-        for number, table in tables.items():
-            shape = table.shape if self.mesh is None else local_part(table).shape
-            if shape != shapes[number] or table.dtype != dtype or table.device != device:
-                raise RuntimeError("A table has changed its dtype, shape or device since its gradient was computed.")
+        recalled(_check_tables, tables, self.layout, tuple(numbers))
 
     def check_replaceable(self) -> None:
         """Other terms in their place would not follow a graph's replays."""
@@ -168,8 +165,14 @@ class Factor:
         return tensor / value if self.divides else tensor * value
 
 
+def _check_tables(tables: Sequence[Tensor], layout: Layout, numbers: Sequence[int]) -> None:
+    for number, table in zip(numbers, map(local_part, tables), strict=True):
+        if (table.shape, table.dtype, table.device) != (layout.shapes[number], layout.dtype, layout.device):
+            raise RuntimeError("A table has changed its dtype, shape or device since its gradient was computed.")
+
+
 def _squares_by_kernels(layout: Layout, terms: Terms) -> Tensor:
-    every_table = layout.targets_of(dict.fromkeys(range(len(layout.shapes)), ()))
+    every_table = layout.targets_of(range(len(layout.shapes)))
     by_row = apply_rule(layout, terms.borrowed.read(), every_table, terms.arguments, Rule("squares"))
     return torch.segment_reduce(by_row, "sum", offsets=terms.table_starts(), unsafe=True, initial=0)
 

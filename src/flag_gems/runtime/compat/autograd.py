@@ -46,6 +46,11 @@ def is_wanted(ctx: Any, place: int) -> bool:
         return True
 
 
+def direct_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply` outside `torch.func`, without the Python that looks at each argument for its sake."""
+    return super(torch.autograd.Function, function).apply
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 

@@ -3,7 +3,7 @@
 Has run with torch 2.11 and 2.13. A release that lacks one of these names raises AttributeError, and computes nothing.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -72,7 +72,13 @@ def has_aliases(tensor: Tensor) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) > 2 + (tensor._base is not None)
 
 
-without_storage = Tensor._make_wrapper_subclass  # takes a subclass, a shape, and the dtype and device by name
+def without_storage(kind: type, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
+    return Tensor._make_wrapper_subclass(kind, shape, None, None, None, dtype, torch.strided, device)
+
+
+def likeness_of(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Tests in one call whether as many others have their types, dtypes, devices, shapes and strides. It holds none."""
+    return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def weights_of(modules: Iterable[Any]) -> list[Tensor]:
