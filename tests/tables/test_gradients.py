@@ -85,22 +85,17 @@ def test_a_neighbours_gradient_may_share_memory_with_the_outputs(sparse):
     twins.assert_same_gradients()
 
 
-@pytest.mark.parametrize("shape", [(4, 6), (4, 3, 2)], ids=["itself", "a view"])
-def test_the_outputs_gradient_is_not_copied(shape):
-    twins, grad = small(), torch.ones(shape, device=DEVICE)
-    twins.layer(*Batch.drawn(twins.bags)).view(shape).backward(grad)
-    assert twins.layer[0].weight.grad.pending.terms().borrowed.read().data_ptr() == grad.data_ptr()
-
-
-def test_an_edited_gradient_is_refused():
-    twins = small()
-    out = twins.layer(*(batch := Batch.drawn(twins.bags)))
-    out.backward(grad := torch.ones_like(out))
+def test_a_buffer_may_take_the_next_gradient_before_the_step():
+    """As in a pipeline, whose collectives write it unseen by autograd."""
+    twins, grad = small(), torch.empty(4, 6, device=DEVICE)
+    batches = [Batch.drawn(twins.bags) for _ in range(2)]
+    for batch, out in [(batch, twins.layer(*batch)) for batch in batches]:
+        grad.data.normal_()
+        out.backward(grad)
+        one_by_one(twins.bags, batch).backward(grad.double())
     grad.zero_()
-    twins.layer(*batch)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        twins.ours.step()
-    twins.assert_same_weights(0)
+    twins.step()
+    twins.assert_same_weights()
 
 
 @pytest.mark.sanitize
@@ -292,11 +287,11 @@ def test_a_graphs_gradient_is_read_afresh_and_never_replaced(edit, monkeypatch):
     with monkeypatch.context() as capture:
         capture.setattr(cuda, "is_capturing", lambda _: True)
         out = twins.layer(*(batch := Batch.drawn(twins.bags)))
-        out.backward(grad := torch.zeros_like(out))
+        out.backward(torch.zeros_like(out))
         with pytest.raises(RuntimeError, match="cannot capture this step"):
             optim.SparseAdam(twins.layer.parameters()).step()
     twins.layer(*batch)
-    grad.data.fill_(1)  # as a replay does
+    twins.layer[0].weight.grad.pending.terms().gradient.fill_(1)  # as a replay does
     one_by_one(twins.bags, batch).sum().backward()
     twins.assert_same_gradients()
     if edit is None:
@@ -349,14 +344,14 @@ def test_zero_grad_frees_everything_without_the_collector():
     try:
         memory, losses = [], []
         for _ in range(2):
-            out = twins.layer(*batch)
-            out.register_hook(lambda grad: memory.append(StorageWeakRef(grad.untyped_storage())))
-            losses.append(out.square().sum())
+            losses.append(twins.layer(*batch).square().sum())
             losses[-1].backward()
-            memory.append(StorageWeakRef(twins.layer[0].weight.grad.pending.parts[-1].listed.untyped_storage()))
+            held = twins.layer[0].weight.grad.pending.parts[-1].arguments
+            memory += [StorageWeakRef(tensor.untyped_storage()) for tensor in held]
+            del held
         nn.utils.clip_grad_norm_(twins.layer.parameters(), 0.1)
         twins.ours.step()
         twins.ours.zero_grad()
-        assert [own.expired() for own in memory] == [True] * 4
+        assert [own.expired() for own in memory] == [True] * 6
     finally:
         gc.enable()

@@ -170,7 +170,6 @@ class TableOptimizer(torch.optim.Optimizer):
             tensors = list(map(local_part, tensors))
         if isinstance(source, Terms):
             update_tables(source.layout, source, numbers, tensors, rule)
-            source.borrowed.is_applied = True
         else:
             update_table(tensors, self._direction(source, tables[0], states[0], group), rule)
 

@@ -104,7 +104,6 @@ def plan_bags(bags: Bags, results: BagResults) -> None:
     slots = ceil_div(bags.length, piece) if piece else 0
     slot_programs = ceil_div(slots, groups) * strips
     is_lean = bags.mode != "max" and split.vector * table.dtype.itemsize == VECTOR_BYTES and not bags.weights
-    is_lean = is_lean and not results.features
     in_common: dict[str, Any] = {
         "max_offset": maximum(table.span, (maximum(bags.total, slots) + THREADS) * (width + 1), 2 * bags.length),
         "num_warps": split.threads // hardware(table.device).warp_size,

@@ -19,7 +19,7 @@ from .groups import Groups, load_row, store_row, thread_group
 from .rules import WHOLE_ROWS, Rule, Targets, apply_rule, load_state, width_of
 from .terms import Terms
 
-UNROLL, HEAD_UNROLL = tl.constexpr(4), tl.constexpr(8)  # terms in flight; an update also has their rows and states
+HEAD_UNROLL = tl.constexpr(8)  # terms in flight
 FEWEST_STEPS = 16
 HEAD_BYTES_A_TERM = 24  # which the sort has needed too
 
@@ -28,6 +28,11 @@ def choose_steps(length: int, extents: Extents) -> int:
     """The walks through a chunk and through a hub's heads are alike at about the root of the hub's terms."""
     steps = maximum(FEWEST_STEPS, isqrt(length // extents.tables) // 8, 4 * extents.widest // HEAD_BYTES_A_TERM)
     return ceil_div(steps, HEAD_UNROLL.value) * HEAD_UNROLL.value
+
+
+def choose_unroll(rule: Rule) -> int:
+    """An update's terms in flight. Each has its row and state, whose registers could hold further warps instead."""
+    return {"sgd": 4, "squares": 4, "rowwise_adagrad": 1}.get(rule.NAME, 2)
 
 
 def plan_table_update(targets: Targets, rule: Rule, terms: Terms, gradient: Operand, extents: Extents) -> None:
@@ -44,8 +49,9 @@ def plan_table_update(targets: Targets, rule: Rule, terms: Terms, gradient: Oper
         "shape": (steps, floor_pow2(steps), strips, extents.widest),
         "GROUPS": groups,
     }
-    launch(gems_table_heads_kernel, groups.programs(chunks) * strips, **in_common)
-    launch(gems_table_update_kernel, groups.programs(chunks) * strips, rule=rule, **in_common)
+    programs = groups.programs(chunks) * strips
+    launch(gems_table_heads_kernel, programs, **in_common)
+    launch(gems_table_update_kernel, programs, rule=rule, UNROLL=choose_unroll(rule), **in_common)
 
 
 @triton.jit
@@ -78,6 +84,7 @@ def gems_table_update_kernel(
     rule: tl.tuple,
     shape: tl.tuple,
     GROUPS: tl.tuple,
+    UNROLL: tl.constexpr,
 ) -> None:
     """Applies the rule to each row that has terms. Shapes are as in the kernel above."""
     steps, top, strips, widest = shape

@@ -3,9 +3,7 @@
 import functools
 import itertools
 import math
-import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,7 +44,6 @@ class Layout:
         ]
         counts = len(described), len(self.shapes), self.first_keys[-1]
         self.extents = Extents(*counts, max(map(math.prod, shapes)), starts[-1], max(widths), math.gcd(*widths))
-        self.borrowed: weakref.WeakSet[Any] = weakref.WeakSet()  # see `Borrowed`
 
     @functools.cached_property
     def facts(self) -> Tensor:

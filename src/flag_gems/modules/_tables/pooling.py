@@ -7,19 +7,17 @@ import torch
 from torch import Tensor
 
 from ...ops.tables import NAME
-from ...runtime.compat.autograd import after_backward, direct_apply, has_gradient_hooks, is_plain_backward, is_wanted
+from ...runtime.compat.autograd import direct_apply, has_gradient_hooks, is_plain_backward, is_wanted
 from ...runtime.compat.tensors import is_transforming
 from . import operators, plain
 from .gradient import Pending, TableGradient
 from .layout import Layout
 from .shards import local_part, mesh_of
-from .terms import Borrowed, Factor, Terms, copy_borrowed
+from .terms import Factor, Terms
 
 
 def pooled(layout: Layout, tables: Sequence[Tensor], ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
     """The layout describes this rank's rows of the tables."""
-    if layout.borrowed and not layout.is_capturing():  # a captured copy would not be made yet
-        copy_borrowed(layout)
     if is_transforming():  # our node has no rules for `torch.func`, nor a tangent
         if mesh_of(tables[0]) is None:
             return plain.pool(layout, tables, ids, offsets, weights, False)[0]
@@ -70,14 +68,14 @@ class _Once(torch.autograd.Function):
 
 def _gradients(ctx: Any, grad: Tensor, saved: Sequence[Any], deposits: bool) -> tuple[Tensor | None, ...]:
     """Autograd would copy a `TableGradient`, and hooks expect a tensor. So one that `deposits` sets `.grad` itself."""
-    (ids, bag_of, weights, sizes, *tables), layout, grad = saved, ctx.layout, grad.contiguous()
+    (ids, bag_of, weights, sizes, *tables), layout, mesh = saved, ctx.layout, ctx.mesh
+    # Its owner may overwrite it before the step, and a collective or a CUDA graph would do so unseen.
+    grad = grad.clone(memory_format=torch.contiguous_format)
     of_weights = operators.dots(layout, _local(tables), ids, bag_of, grad) if ctx.needs_input_grad[-4] else None
     found: list[Tensor | None] = [None] * len(ctx.tables)
     needed = ctx.needs_input_grad[:-4] if deposits else [is_wanted(ctx, k) for k in range(len(found))]
     if any(needed):
-        mesh = ctx.mesh
         parts = (_terms(layout, mesh, grad, ids, bag_of, weights, sizes),)
-        after_backward(parts[0].borrowed.copy_if_shared)
         for k, table in enumerate(ctx.tables):
             if needed[k]:
                 pending = Pending(layout, k, mesh, parts)
@@ -88,9 +86,7 @@ def _gradients(ctx: Any, grad: Tensor, saved: Sequence[Any], deposits: bool) -> 
 
 def _terms(layout: Layout, mesh: Any, grad: Tensor, *lookups: Any) -> Terms:
     listed, scales = operators.list_terms(layout, grad, *lookups)
-    terms = Terms(layout, listed, scales if len(scales) else None, Borrowed(grad), mesh, layout.is_capturing())
-    if not terms.is_captured:
-        layout.borrowed.add(terms.borrowed)
+    terms = Terms(layout, listed, scales if scales.numel() else None, grad, mesh, layout.is_capturing())
     return terms if mesh is None else terms.scaled(Factor(1 / mesh.size()))  # a mean over the ranks, as in DDP
 
 

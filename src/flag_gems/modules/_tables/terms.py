@@ -10,45 +10,12 @@ from torch import Tensor, distributed
 
 from ...kernels.tables.rules import Rule
 from ...ops.tables import NAME
-from ...runtime.compat.tensors import has_aliases, is_wrapper, version_of
+from ...runtime.compat.tensors import version_of
 from ...runtime.tracing import INT32_LIMIT
 from .layout import Layout
 from .operators import apply_rule, either
 from .recall import recalled
 from .shards import local_part, mesh_of
-
-
-class Borrowed:
-    """The gradient of the result. It is not ours, but with short bags a copy would move as much as the update does."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self.version, self.is_applied = tensor, version_of(tensor), False
-
-    def read(self) -> Tensor:
-        if version_of(self.tensor) != self.version:
-            raise RuntimeError(
-                f"{NAME}: the gradient of the layer's output has been modified by an inplace operation, and the "
-                "optimizer has yet to read it. Change it after step(), or pass a copy to backward()."
-            )
-        return self.tensor
-
-    def copy(self) -> None:
-        if version_of(self.tensor) == self.version:  # or else it is too late, and `read` says so
-            self.tensor = self.tensor.clone()
-            self.version = version_of(self.tensor)
-
-    def copy_if_shared(self) -> None:
-        """Autograd may have made the same memory another parameter's `.grad`, whose edits no version would show."""
-        if is_wrapper(self.tensor) or has_aliases(self.tensor):
-            self.copy()
-
-
-def copy_borrowed(layout: Layout) -> None:
-    """Before a forward pass. Gradients that are still waiting are being accumulated, and their memory may be reused."""
-    for borrowed in list(layout.borrowed):
-        if not borrowed.is_applied:
-            borrowed.copy()
-    layout.borrowed.clear()
 
 
 @dataclasses.dataclass(eq=False)
@@ -58,7 +25,7 @@ class Terms:
     layout: Layout
     listed: Tensor  # this and the next are as `list_terms` returns them
     scales: Tensor | None
-    borrowed: Borrowed
+    gradient: Tensor  # of the result
     mesh: Any  # if the rows are sharded
     is_captured: bool  # by a CUDA graph, each replay of which refills them
 
@@ -71,11 +38,10 @@ class Terms:
 
     @property
     def arguments(self) -> tuple[Tensor, Tensor | None, Tensor]:
-        return self.listed, self.scales, self.borrowed.read()
+        return self.listed, self.scales, self.gradient
 
     def check(self, numbers: Sequence[int], tables: Sequence[Tensor]) -> None:
         """That they can be applied to the tables of these numbers. Kernels would write past a smaller one."""
-        self.borrowed.read()
         recalled(_check_tables, tables, self.layout, tuple(numbers))
 
     def check_replaceable(self) -> None:
@@ -106,7 +72,7 @@ class Terms:
             self._bounds = self.table_starts().tolist()
         (rows, width), own = self.layout.shapes[table], slice(*self._bounds[table : table + 2])
         keys, sources = self.listed[:2, own].long()
-        flat = self.borrowed.read().flatten()
+        flat = self.gradient.flatten()
         values = flat.unfold(0, width, 1)[sources] if len(keys) else flat.new_empty(0, width)
         values = values.to(self.layout.wide_dtype)
         if self.scales is not None:
@@ -125,7 +91,7 @@ class Terms:
         return self._norms.pop(table)
 
     def is_finite(self) -> Tensor:
-        parts = [part for part in (self.borrowed.read(), self.scales) if part is not None and part.numel()]
+        parts = [part for part in (self.gradient, self.scales) if part is not None and part.numel()]
         extremes = [extreme.to(self.layout.wide_dtype) for part in parts for extreme in torch.aminmax(part)]
         return torch.stack(extremes or [self.listed.new_zeros(())]).isfinite().all()
 
@@ -137,7 +103,7 @@ class Terms:
         return torch.ones_like(self.listed[0], dtype=self.layout.wide_dtype) if self.scales is None else self.scales
 
     def _join(self, parts: Sequence["Terms"]) -> "Terms":
-        gradients, listed = [part.borrowed.read() for part in parts], torch.cat([part.listed for part in parts], 1)
+        gradients, listed = [part.gradient for part in parts], torch.cat([part.listed for part in parts], 1)
         starts = [0, *itertools.accumulate(gradient.numel() for gradient in gradients)]
         if starts[-1] >= INT32_LIMIT:
             listed = listed.long()
@@ -146,8 +112,8 @@ class Terms:
         order, scales = listed[0].argsort(stable=True), None
         if any(part.scales is not None for part in parts):
             scales = torch.cat([part._all_scales() for part in parts])[order]
-        listed, borrowed = listed[:, order].contiguous(), Borrowed(torch.cat(gradients))
-        return dataclasses.replace(self, listed=listed, scales=scales, borrowed=borrowed)
+        listed, gradient = listed[:, order].contiguous(), torch.cat(gradients)
+        return dataclasses.replace(self, listed=listed, scales=scales, gradient=gradient)
 
 
 class Factor:
@@ -173,7 +139,7 @@ def _check_tables(tables: Sequence[Tensor], layout: Layout, numbers: Sequence[in
 
 def _squares_by_kernels(layout: Layout, terms: Terms) -> Tensor:
     every_table = layout.targets_of(range(len(layout.shapes)))
-    by_row = apply_rule(layout, terms.borrowed.read(), every_table, terms.arguments, Rule("squares"))
+    by_row = apply_rule(layout, terms.gradient, every_table, terms.arguments, Rule("squares"))
     return torch.segment_reduce(by_row, "sum", offsets=terms.table_starts(), unsafe=True, initial=0)
 
 

@@ -66,12 +66,6 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def has_aliases(tensor: Tensor) -> bool:
-    """Whether any tensor but itself and its base lies in its storage."""
-    storage = tensor.untyped_storage()  # which counts as a user too
-    return torch._C._storage_Use_Count(storage._cdata) > 2 + (tensor._base is not None)
-
-
 def without_storage(kind: type, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
     return Tensor._make_wrapper_subclass(kind, shape, None, None, None, dtype, torch.strided, device)
 
