@@ -22,6 +22,7 @@ class Task:
     new_batch: Callable[[int], tuple] | None = None  # with this many indices
     forms: dict[str, Callable[[], torch.Tensor]] = field(default_factory=dict)  # other ways to write `loss`
     optimizer: torch.optim.Optimizer | None = None  # of the parameters with sparse gradients
+    batch: tuple = ()  # the fixed one
 
     def step(self, *batch, rate=0.01):
         """One step of `optimizer`, and of plain SGD for the other parameters. The gradients stay for inspection."""
@@ -32,7 +33,8 @@ class Task:
         if self.optimizer:
             self.optimizer.param_groups[0]["lr"] = rate
             self.optimizer.step()
-            trained = [parameter for parameter in trained if not parameter.grad.is_sparse]
+            stepped = set(map(id, self.optimizer.param_groups[0]["params"]))
+            trained = [parameter for parameter in trained if id(parameter) not in stepped]
         with torch.no_grad():
             torch._foreach_add_(trained, [parameter.grad for parameter in trained], alpha=-rate)
         return loss.detach()
@@ -130,9 +132,13 @@ class Recommender(nn.Module):
         self.register_buffer("pairs", torch.tril_indices(tables + 1, tables + 1, -1))
         self.top = nn.Sequential(nn.Linear(width + self.pairs.shape[1], 4 * width), nn.ReLU(), nn.Linear(4 * width, 1))
 
-    def forward(self, dense, indices, offsets):
+    def forward(self, dense, indices, offsets, collection=None):
         dense = self.bottom(dense)
-        vectors = torch.stack([dense, *[bag(index, offsets) for bag, index in zip(self.bags, indices, strict=True)]], 1)
+        if collection is None:
+            pooled = [bag(index, offsets) for bag, index in zip(self.bags, indices, strict=True)]
+            vectors = torch.stack([dense, *pooled], 1)
+        else:
+            vectors = torch.cat([dense, collection(indices, offsets)], 1).unflatten(1, (-1, dense.shape[1]))
         products = (vectors @ vectors.mT / vectors.shape[-1])[:, self.pairs[0], self.pairs[1]]
         return self.top(torch.cat([dense, products], 1)).squeeze(1)
 
@@ -151,8 +157,28 @@ def recommender(tables, rows, width, batch, bag_length, optimizer=None):
         return functional.binary_cross_entropy_with_logits(model(dense, *bags or fixed), clicks)
 
     fixed = new_batch(batch * bag_length)
+    optimizer = optimizer and getattr(torch.optim, optimizer)(model.bags.parameters())
+    return Task(model, loss, new_batch, optimizer=optimizer, batch=fixed)
+
+
+def with_collection(task):
+    """A `recommender` in one call, whose batches come joined. It shares the weights and the optimizer's state."""
+    tables = flag_gems.modules.EmbeddingBagCollection.from_modules(task.model.bags)
+    for own, bag in zip(tables, task.model.bags, strict=True):
+        own.weight = bag.weight
+    optimizer = getattr(flag_gems.optim, type(task.optimizer).__name__)(tables.parameters())
+    optimizer.state = task.optimizer.state
+
+    def joined(ids, offsets):
+        firsts = [0, *itertools.accumulate(map(len, ids))]
+        return torch.cat(ids), torch.cat([*[offsets + first for first in firsts[:-1]], offsets[:1] + firsts[-1]])
+
+    fixed = joined(*task.batch)
     return Task(
-        model, loss, new_batch, optimizer=optimizer and getattr(torch.optim, optimizer)(model.bags.parameters())
+        task.model,
+        lambda *batch: task.loss(*batch or fixed, tables),
+        lambda count: joined(*task.new_batch(count)),
+        optimizer=optimizer,
     )
 
 

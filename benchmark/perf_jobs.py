@@ -28,14 +28,18 @@ def test_sampled_batches(bench):
     bench.run("sampled GraphSAGE", case, specs, small=[(2, 12, 4)], mode="operator", title=title)
 
 
-@pytest.mark.parametrize("optimizer", [None, "Adagrad"])
-def test_recommender(bench, optimizer):
+@pytest.mark.parametrize("tables_are", ["unchanged", "collected"])
+def test_recommender(bench, tables_are):
     def case(dtype, tables, rows, width, batch, bag_length):
-        task = with_compiled_form(models.recommender(tables, rows, width, batch, bag_length, optimizer))
+        task = models.recommender(tables, rows, width, batch, bag_length, "Adagrad")
         note = f"{tables} tables of {rows}x{width}, {batch} bags of about {bag_length}"
-        return with_new_lengths(task, batch * bag_length, note)
+        plain = with_new_lengths(with_compiled_form(task), batch * bag_length, note)
+        if tables_are == "unchanged":
+            return plain
+        ours = with_new_lengths(models.with_collection(task), batch * bag_length, note)
+        return replace(ours, stand_in=plain, forms=plain.forms)
 
-    title = "Recommender with sparse gradients and Adagrad" if optimizer else "Recommender with dense gradients"
+    title = "Recommender, unchanged" if tables_are == "unchanged" else "Recommender with EmbeddingBagCollection"
     specs = {torch.float32: [(26, 200_000, 128, 2048, 20)]}
     bench.run("DLRM", case, specs, small=[(2, 9, 4, 3, 2)], mode="operator", title=title)
 

@@ -27,7 +27,7 @@ class ModelCase(Case):
             return torch.cat([tensor.to_dense().flatten() for tensor in tensors])
 
         torch.manual_seed(0)
-        expected = joined(self.function())
+        expected = joined((self.stand_in or self).function())
         torch.manual_seed(0)
         error = relative_error(joined(self.run_on_our_kernels()), expected)
         assert error <= TOLERANCE[dtype], f"wrong result for {self.detail}"

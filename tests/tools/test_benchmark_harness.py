@@ -91,6 +91,13 @@ def test_tables_are_timed_against_a_loop_of_bags(bench):
     assert ("rival_ms" in row) == bool(importlib.util.find_spec("fbgemm_gpu"))
 
 
+def test_a_recommender_with_a_collection_is_checked_against_the_plain_one(bench, monkeypatch, capsys):
+    monkeypatch.setattr(timers, "AVAILABLE", False)
+    bench.settings.shapes = {"DLRM": [[2, 9, 4, 3, 2]]}
+    perf_jobs.test_recommender(bench, "collected")
+    assert "Recommender with EmbeddingBagCollection, torch.float32: 1 checked" in capsys.readouterr().out
+
+
 def test_a_graph_model_is_also_timed_compiled_and_with_csr(bench, capsys):
     bench.settings.shapes = {"GraphSAGE": [[8, 12, 4]]}
     perf_jobs.test_whole_graph(bench, "GraphSAGE")
