@@ -148,10 +148,11 @@ def check_refusals(mesh):
 
     is_last, ids = distributed.get_rank() == mesh.size() - 1, torch.tensor([0], device=DEVICE)
     offsets, (layer, _) = ids.new_tensor([0, 1]), new()
-    early, tied = optim.Adagrad(layer.parameters()), layer[0].weight
+    early, tied = [own.Adagrad(layer.parameters()) for own in (optim, torch.optim)], layer[0].weight
     layer.shard(mesh)(ids, offsets).sum().backward()
-    with pytest.raises(RuntimeError, match="after calling shard"):
-        early.step()
+    for optimizer in early:
+        with pytest.raises(RuntimeError, match="after calling shard"):
+            optimizer.step()
     with pytest.raises(RuntimeError, match="Tie their weights"):
         tied.sum().backward()
     with pytest.raises(RuntimeError, match="not sharded yet"):

@@ -188,6 +188,16 @@ def test_tables_that_kernels_cannot_read_go_to_pytorch():
     assert gems.report()[NAME]["reasons"] == {"tables that are not plain, contiguous and aligned tensors": 2}
 
 
+@pytest.mark.parametrize("change", [lambda own: own.view(4, 6), torch.Tensor.t, lambda own: own.view(torch.float16)])
+def test_a_table_that_changes_at_the_same_address_is_noticed(change):
+    layer = EmbeddingBagCollection([(6, 4)], "sum", device=DEVICE)
+    table, batch = layer[0].weight, (tensor([3, 1]), tensor([0, 1, 2]))
+    with flag_gems.use_gems(include=[NAME]):
+        layer(*batch)
+        table.data = change(table.data)
+        torch.testing.assert_close(layer(*batch), table[[3, 1]], equal_nan=True)
+
+
 def test_the_cpu_needs_no_interpreter():
     script = """
         import torch, flag_gems
@@ -262,6 +272,7 @@ BAD_DATA = {
     "a late start": "t([0, 0]), t([1, 1, 2])",
     "an early end": "t([0, 0]), t([0, 1, 1])",
     "falling offsets": "t([0, 0]), t([0, 2, 1, 2, 2])",
+    "bags of ids that are missing": "t([0])[:0], t([0, 1, 2])",
     "a late start in a list": "[t([0]), t([0])], [t([0]), t([1])]",
     "a late end in a list": "[t([0]), t([0])], [t([0, 2]), t([0, 0])]",
 }

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..kernels.common.dtypes import computed_in, rounds
 from ..kernels.tables.rules import Rule
 from ..modules._tables.gradient import TableGradient, by_rows
-from ..modules._tables.instances import ids_of_tables, is_retired
+from ..modules._tables.instances import ids_of_tables
 from ..modules._tables.recall import recalled
 from ..modules._tables.shards import local_part, mesh_of, whole_of
 from ..modules._tables.terms import Terms
@@ -199,8 +199,6 @@ def _divide(group: Group) -> tuple[list[tuple[Terms | Tensor, dict[int, Tensor]]
                 shared.setdefault(terms, {})[pending.table] = parameter
             else:
                 alone.append((pending.local(), {0: parameter}))
-        elif is_retired(parameter):
-            raise RuntimeError("This optimizer's tables have been replaced. Create it after calling shard().")
         elif gradient is not None and id(parameter) in (known := known or ids_of_tables()):
             alone.append((by_rows(gradient), {0: parameter}))
         elif gradient is not None:

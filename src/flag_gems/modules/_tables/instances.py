@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .shards import mesh_of
 
@@ -23,6 +24,7 @@ def ids_of_tables() -> set[int]:
 
 def retire(table: Any) -> None:
     """Its shards have taken its place, so an optimizer or a tied layer that still holds it would train a stale copy."""
+    _watch_optimizers()
     vars(table)["_flag_gems_is_retired"] = True
     if table.requires_grad:
         table.register_hook(_refuse_gradient)
@@ -32,8 +34,14 @@ def _refuse_gradient(_: Any) -> None:
     raise RuntimeError("A layer still uses a table that shard() has replaced. Tie their weights after calling shard().")
 
 
-def is_retired(parameter: Any) -> bool:
-    return hasattr(parameter, "_flag_gems_is_retired")
+@functools.cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_refuse_step)
+
+
+def _refuse_step(optimizer: Any, *_: Any) -> None:
+    if any(hasattr(own, "_flag_gems_is_retired") for group in optimizer.param_groups for own in group["params"]):
+        raise RuntimeError("This optimizer's tables have been replaced. Create it after calling shard().")
 
 
 @functools.cache

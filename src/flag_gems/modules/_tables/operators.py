@@ -8,7 +8,7 @@ from torch import Tensor
 from ...dispatch.own_operators import define, with_fallback
 from ...kernels.tables.rules import Rule
 from ...ops import tables as planners
-from ...runtime.compat.tensors import is_subclass_like
+from ...runtime.compat.tensors import assert_on_device, is_subclass_like
 from ...runtime.device import device
 from ...runtime.fallback import UnsupportedError
 from . import plain
@@ -49,6 +49,8 @@ def _pool(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result, and if it `trains`, each id's bag and for a mean each bag's size."""
     _check_untraced(ids, offsets, weights)
+    if not ids.shape[0]:  # no kernel will read the offsets
+        assert_on_device(~offsets.any(), plain.BAD_OFFSETS)
     return planners.pooled_tables(*_described(layout, tables), ids, offsets, weights, trains, layout.has_means)
 
 
