@@ -10,7 +10,7 @@ import flag_gems
 
 AVAILABLE = flag_gems.device == "cuda"  # the interpreter's speed says nothing of a GPU's
 CALLS_IN_A_GRAPH = 10
-HEAD_START_CYCLES = 2_500_000  # over a millisecond, which is more than any operator's host time
+HEAD_START_CYCLES = 6_000_000  # about three milliseconds, which is more than the host needs for a step of 26 tables
 LONG_CALL_MS = 20  # such a call is a round by itself
 
 
