@@ -14,7 +14,7 @@ from flag_gems.runtime import tracing
 
 from ..accuracy_utils import ALL_FLOAT_DTYPES, DEVICE, data, gems_assert_equal, indices, run_python
 from ..conftest import forget_plans
-from .graphs import REDUCTIONS, assert_as_written_out, graph, with_gradients, written_out
+from .graphs import REDUCTIONS, assert_as_written_out, graph, reference, with_gradients, written_out
 
 every_reduction = pytest.mark.parametrize("reduce", REDUCTIONS)
 
@@ -137,19 +137,38 @@ def test_16_bit_sums_do_not_stall_nor_means_overflow(dtype):
     assert gather_reduce(x, zeros, zeros, 1, reduce="mean").item() == 64
 
 
+@pytest.mark.parametrize(("reduce", "other"), [("amax", -9.0), ("amin", 9.0)])
+@pytest.mark.parametrize("by_func", [False, True], ids=["autograd", "torch.func"])
+def test_an_extreme_of_zero_keeps_its_whole_gradient(reduce, other, by_func):
+    x = torch.tensor([0, other, 0, 0], device=DEVICE, requires_grad=True)
+    src, dst = torch.arange(4, device=DEVICE), torch.tensor([0, 0, 2, 2], device=DEVICE)
+
+    def total(x):
+        return gather_reduce(x, src, dst, 3, reduce=reduce).sum()
+
+    found = torch.func.grad(total)(x) if by_func else torch.autograd.grad(total(x), x)[0]
+    assert found.tolist() == [1, 0, 0.5, 0.5]
+
+
+def test_an_extreme_of_integers_under_vmap():
+    x, *rest = graph(heads=None, dtype=torch.int64)
+    found = torch.vmap(lambda own: gather_reduce(own, *rest, "amax"))(x[None])
+    gems_assert_equal(found[0], written_out(x, *rest, "amax"))
+
+
 def test_terms_that_round_to_the_extreme_tie_with_it():
     x, weight = (torch.tensor(v, dtype=torch.bfloat16, device=DEVICE) for v in ([17.0, 18.0], [17.0, 16.0]))
     arguments = x, torch.arange(2, device=DEVICE), indices(1, (2,)), 1, weight, "amax"
     found = with_gradients(gather_reduce, *arguments)
     assert found[1].all()
-    torch.testing.assert_close(found, with_gradients(written_out, *arguments), rtol=0, atol=0)
+    torch.testing.assert_close(found, with_gradients(reference, *arguments), rtol=0, atol=0)
 
 
 @every_reduction
 def test_nan_and_infinity_spread_as_in_native(reduce):
     x, *rest = graph((4,), None)
     x[0, 0], x[1, 1], x[2, 2] = torch.nan, torch.inf, -torch.inf
-    found, expected = (with_gradients(function, x, *rest, reduce) for function in (gather_reduce, written_out))
+    found, expected = (with_gradients(function, x, *rest, reduce) for function in (gather_reduce, reference))
     torch.testing.assert_close(found, expected, equal_nan=True)
 
 
@@ -171,7 +190,7 @@ def test_second_derivatives(reduce):
             loss = sum(gradient.sin().sum() for gradient in found[-2:])
         return found
 
-    torch.testing.assert_close(derivatives(gather_reduce), derivatives(written_out))
+    torch.testing.assert_close(derivatives(gather_reduce), derivatives(reference))
 
 
 def test_a_sum_keeps_no_features_for_a_frozen_weight():

@@ -11,7 +11,7 @@ from flag_gems.fused import gather_reduce
 from flag_gems.kernels.sort import choice
 
 from ..accuracy_utils import DEVICE, data
-from .graphs import REDUCTIONS, assert_as_written_out, graph, with_gradients, written_out
+from .graphs import REDUCTIONS, assert_as_written_out, graph, reference, with_gradients
 
 pytestmark = pytest.mark.usefixtures("unmeasured")
 
@@ -66,7 +66,7 @@ def test_edges_whose_number_depends_on_data():
 
     compiled, arguments = torch.compile(without_loops(gather_reduce), backend="aot_eager", fullgraph=True), graph()
     found = with_gradients(compiled, *arguments)
-    torch.testing.assert_close(found, with_gradients(without_loops(written_out), *arguments))
+    torch.testing.assert_close(found, with_gradients(without_loops(reference), *arguments))
 
 
 @pytest.mark.parametrize("are_views", [False, True])
@@ -92,7 +92,7 @@ def test_a_compiled_index_that_is_rewritten_is_sorted_again():
         return layers
 
     compiled, arguments = torch.compile(twice(gather_reduce), backend="aot_eager", fullgraph=True), graph(nodes=9)
-    torch.testing.assert_close(with_gradients(compiled, *arguments), with_gradients(twice(written_out), *arguments))
+    torch.testing.assert_close(with_gradients(compiled, *arguments), with_gradients(twice(reference), *arguments))
 
 
 @pytest.mark.usefixtures("with_smem")
@@ -134,7 +134,7 @@ TRANSFORMS = {
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_transforms(name, reduce):
     x, *rest = graph((2,), nodes=3, edges=9, size=4)
-    found, expected = (TRANSFORMS[name](lambda x, f=f: f(x, *rest, reduce), x) for f in (gather_reduce, written_out))
+    found, expected = (TRANSFORMS[name](lambda x, f=f: f(x, *rest, reduce), x) for f in (gather_reduce, reference))
     torch.testing.assert_close(found, expected)
 
 

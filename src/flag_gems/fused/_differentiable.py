@@ -87,8 +87,8 @@ def _sharers(grad: Tensor, src: Tensor, dst: Tensor, nodes: int, ties: Ties) -> 
         starts = torch.searchsorted(keys, torch.arange(size + 1, dtype=keys.dtype, device=keys.device))
         return starts.diff().clamp_(min=1).to(dtype)[:, None, None]
     ones = torch.ones(grad.shape[1:], dtype=dtype, device=grad.device).expand(nodes, *grad.shape[1:])
-    # As in scatter_reduce, an extreme of 0 also ties with the zero that it replaced.
-    return reduce_edges(ones, None, src, dst, size, ties=ties).add_(ties.at_dst == 0)
+    tied = reduce_edges(ones, None, src, dst, size, ties=ties)
+    return torch.maximum(tied, ties.at_dst == 0)  # a row without edges is 0, and has no sharer
 
 
 def _save_dots(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

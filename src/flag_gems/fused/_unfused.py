@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.common.dtypes import computed_in
+from ..ops._common.combining import EXTREMES
 
 
 def sorted_edges(index: Tensor, size: int) -> Tensor:
@@ -25,6 +26,8 @@ def reduced_edges(
     widened = x.to(computed_in(x.dtype)) if reduce in ("sum", "mean") else x
     terms = _where_tied(_terms(widened, src, weight), src, dst, *ties)
     index, out = dst.long()[:, None, None].expand_as(terms), terms.new_zeros(size, *x.shape[1:])
+    if reduce in EXTREMES and x.is_floating_point():  # an excluded value that ties would take a share of the gradient
+        out = out.index_fill(0, dst.long(), torch.nan)
     return out.scatter_reduce(0, index, terms, reduce, include_self=False).to(x.dtype)
 
 
