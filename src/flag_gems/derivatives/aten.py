@@ -15,7 +15,7 @@ from ..registry import AUTOGRAD, SPARSE
 from ..runtime.arguments import COMPRESSED_LAYOUTS, ELEMENT_LAYOUTS
 from ..runtime.compat import dispatcher
 from ..runtime.compat.autograd import with_own_derivative
-from ..runtime.compat.tensors import is_subclass_like, is_tracked, is_transforming
+from ..runtime.compat.tensors import PLAIN, is_subclass_like, is_tracked, is_transforming
 from ..runtime.device import device
 from ..runtime.scalars import Number
 from .gradients import values_of
@@ -28,7 +28,7 @@ Operator = Callable[..., Any]
 def _are_covered(sparse: Tensor, *dense: Tensor | None) -> bool:
     if sparse.layout not in COMPRESSED_LAYOUTS or sparse.dtype not in FLOATS or sparse.device.type != device:
         return False
-    if type(sparse) not in (Tensor, torch.nn.Parameter) or dispatcher.is_intercepted() or sparse.dense_dim():
+    if type(sparse) not in PLAIN or dispatcher.is_intercepted() or sparse.dense_dim():
         return False
     return all(item is None or (item.layout == torch.strided and not is_subclass_like(item)) for item in dense)
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..runtime.compat import cuda
 from . import _ranks
 from ._checkpoints import BUFFERS, PATTERN, check_weight, resize
 from ._indices import guarded, unguarded
@@ -120,7 +121,7 @@ class BlockSparseLinear(nn.Module):
             if input.is_nested and input.layout == torch.strided:  # as `nn.TransformerEncoder` makes of a padded batch
                 rows = self._linear(torch.cat(parts := input.unbind()), bias)
                 return torch.nested.as_nested_tensor(list(rows.split([len(part) for part in parts])))
-            if input.is_cuda and torch.cuda.is_current_stream_capturing():
+            if cuda.is_capturing(input.device):
                 self._is_captured = True
         return block_sparse_linear(input, self.values, bias, *self._pattern(), self.in_features, self.out_features)
 

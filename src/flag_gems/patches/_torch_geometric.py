@@ -21,7 +21,7 @@ from ..fused._operator import decomposition
 from ..fused._thresholds import BY_HAND, least_eager_edges
 from ..ops._common.checks import FLOATS, INDEX_DTYPES
 from ..runtime.compat.dispatcher import hide_from_compile
-from ..runtime.compat.tensors import has_hooks, is_subclass_like, is_transforming
+from ..runtime.compat.tensors import PLAIN, has_hooks, is_subclass_like, is_transforming
 from ..runtime.device import device
 from ..runtime.fallback import warn_of_slow_path
 from ._redirection import Redirection
@@ -33,7 +33,6 @@ LAYERS = """MessagePassing APPNP ChebConv ClusterGCNConv GATConv GCN2Conv GCNCon
     GraphConv LGConv MFConv MixHopConv PDNConv SAGEConv SGConv SSGConv SignedConv SimpleConv TAGConv
     WLConvContinuous""".split()  # noqa: SIM905
 AGGREGATIONS = {"SumAggregation": "sum", "MeanAggregation": "mean", "MaxAggregation": "amax", "MinAggregation": "amin"}
-PLAIN = Tensor, torch.nn.Parameter
 HOOKS = [f"_{stage}_forward_{when}hooks" for stage in ("message", "aggregate") for when in ("pre_", "")]
 
 OWN_METHOD = {

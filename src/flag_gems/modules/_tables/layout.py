@@ -12,9 +12,10 @@ from ...kernels.common.dtypes import computed_in
 from ...kernels.common.features import Extents, Feature
 from ...ops.tables import NAME
 from ...runtime.compat import cuda
+from ...runtime.compat.tensors import PLAIN
 from ...runtime.fallback import UnsupportedError
 from ...runtime.operand import VECTOR_BYTES
-from .recall import PLAIN, recalled
+from .recall import recalled
 
 # A feature's table, that table's shape, dtype and device, its mode and its padding id.
 Description = tuple[int, Sequence[int], torch.dtype, torch.device, str, int | None]

@@ -7,9 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ...runtime.compat.tensors import likeness_of
+from ...runtime.compat.tensors import PLAIN, likeness_of
 
-PLAIN = {Tensor, torch.nn.Parameter}
 Result = TypeVar("Result")
 
 

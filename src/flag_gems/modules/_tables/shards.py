@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...runtime.compat.tensors import PLAIN
 from ...runtime.operand import contiguous_strides
-from .recall import PLAIN
 
 
 def mesh_of(tensor: Any) -> Any:

@@ -27,7 +27,7 @@ _lock = threading.Lock()
 
 def shared_sort(index: Tensor, size: int) -> Tensor:
     """Its first two rows are those of `sorted_edges`."""
-    if index.is_cuda and torch.cuda.is_current_stream_capturing():  # a CUDA graph would outlive what is kept
+    if cuda.is_capturing(index.device):  # a CUDA graph would outlive what is kept
         return edges.sorted_edges(index, size)
     storage, stream = index.untyped_storage(), cuda.current_stream(index.device.index) if index.is_cuda else 0
     view = index.storage_offset(), index.shape, index.stride(), size, stream

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from .dispatcher import is_autograd_excluded
 
+PLAIN = {Tensor, torch.nn.Parameter}  # the types that override nothing
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
