@@ -10,8 +10,8 @@ pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="th
 
 @pytest.mark.long
 def test_three_ranks_save_and_two_resume(tmp_path):
-    for ranks in 3, 2:
-        done = run_ranks(ranks, "-m", "tests.tables.ranks", str(tmp_path), **UNMEASURED)
+    for ranks, environment in (3, UNMEASURED), (2, {}):
+        done = run_ranks(ranks, "-m", "tests.tables.ranks", str(tmp_path), **environment)
         assert done.stdout.count("all hold") == ranks
     assert done.stdout.count("resumed") == 2
 
