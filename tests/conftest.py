@@ -121,7 +121,7 @@ def any_size_is_fused(monkeypatch):
 
     def forget():
         if "torch_geometric" in sys.modules and (found := adapter()):
-            found._outlook.cache_clear()
+            found.selections._outlook.cache_clear()
 
     adapter = _torch_geometric._adapter
     monkeypatch.setattr(_thresholds, "INTERPRETED", True)

@@ -29,6 +29,7 @@ from .ops.put import put, put_
 from .ops.sampled_addmm import sparse_sampled_addmm
 from .ops.scatter import scatter, scatter_, scatter_add, scatter_add_
 from .ops.scatter_reduce import scatter_reduce, scatter_reduce_
+from .ops.segment_reduce import _segment_reduce_backward, segment_reduce
 from .ops.sparse.repairs import dense_gradient_of_a_cast, gradient_in_stored_order
 from .ops.sparse_mm import addmm, addmm_, addmv, baddbmm, baddbmm_, bmm, linear, matmul, mm
 from .ops.sparse_mm_reduce import _sparse_mm_reduce_impl, _sparse_mm_reduce_impl_backward
@@ -125,6 +126,8 @@ REGISTRY = (
     Row("masked_scatter_backward", masked_scatter_backward),
     Row("masked_select", masked_select, "default out"),
     Row("embedding_renorm_", embedding_renorm_),
+    Row("segment_reduce", segment_reduce),
+    Row("_segment_reduce_backward", _segment_reduce_backward),
     # `make new-op` adds its row above this line.
     Row("addmv", addmv, "out", SPARSE, follows=("mm",)),
     *[
@@ -145,10 +148,16 @@ REGISTRY = (
     Row("mm", dense_gradient_of_a_cast, keys=SPARSE, layouts=DENSE, aten_name="_to_copy", is_repair=True),
     Row("mm", gradient_in_stored_order, keys=SPARSE, layouts=DENSE, aten_name="sparse_mask", is_repair=True),
     Row("gather_reduce", is_own=True),
+    Row("segment_softmax", is_own=True),
+    Row("graph_attention", is_own=True),
+    Row("scatter_reduce_backward", is_own=True),
     Row("block_sparse_linear", is_own=True),
     Row("embedding_bag_collection", is_own=True),
     Row("torch_compile", follows=("index", "_index_put_impl_", "scatter_add", "gather_reduce")),
-    Row("torch_geometric", follows=("index_select", "scatter_add_", "scatter_reduce_", "gather_reduce")),
+    Row(
+        "torch_geometric",
+        follows=("index_select", "scatter_add_", "scatter_reduce_", "gather_reduce", "graph_attention"),
+    ),
 )
 
 PUBLIC = {row.name: row for row in REGISTRY if row.is_public}

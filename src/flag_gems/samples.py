@@ -266,3 +266,19 @@ def embedding_renorm_inputs(shape: Shape, dtype: torch.dtype, device: str) -> In
     """`max_norm` of `F.embedding` and `F.embedding_bag`"""
     for norm_type in (2.0, 1.0):
         yield *next(embedding_inputs(shape, dtype, device)), 2.5, norm_type
+
+
+@traits(dtypes=FLOATS, tolerance=2)
+def segment_reduce_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
+    """`torch.segment_reduce`: sum, prod, mean, max and min, by lengths or offsets"""
+    offsets = torch.arange(0, shape[0] + 4, 4, device=device).clamp_(max=shape[0])
+    yield whole_numbers(shape, dtype, device), "sum", {"offsets": offsets}
+    yield whole_numbers(shape, dtype, device), "mean", {"lengths": offsets.diff(), "unsafe": True, "initial": 2}
+
+
+@traits(dtypes=FLOATS, tolerance=2, is_differentiable=False)
+def segment_reduce_backward_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
+    """the gradient of `segment_reduce`"""
+    data, _, keywords = next(segment_reduce_inputs(shape, dtype, device))
+    for reduce in ("sum", "mean"):
+        yield *whole_numbers((2, len(keywords["offsets"]) - 1, *shape[1:]), dtype, device), data, reduce, keywords

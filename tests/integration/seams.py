@@ -9,10 +9,11 @@ import torch
 from torch.nn import functional
 
 import flag_gems
-from flag_gems.fused import gather_reduce
+from flag_gems.fused import gather_dot, gather_reduce, graph_attention, segment_softmax
 from flag_gems.modules import BlockSparseLinear, EmbeddingBagCollection
 
 from ..accuracy_utils import DEVICE
+from ..fused import attention
 
 N = 4
 LAYOUTS = {"csr": torch.sparse_csr, "csc": torch.sparse_csc, "bsr": torch.sparse_bsr, "bsc": torch.sparse_bsc}
@@ -31,6 +32,7 @@ class Subject(NamedTuple):
     needs_context: bool = False  # for its forward, or else PyTorch raises or is wrong
     is_twice_differentiable: bool = True
     has_sparse_gradients: bool = False
+    keeps_inputs: bool = False  # where the dense formula keeps copies
 
 
 def sparse_of(layout, values):
@@ -128,6 +130,34 @@ def graph_layer(name, *arguments, **options):
     return Subject(function, ((N, 3), (6,)))
 
 
+def attending(score, *shapes):
+    """Of the query, the key, the value, and the edge features or `att`."""
+
+    def call(function, query, key, value, last):
+        return function(query, key, value, SRC, DST, score, **{"att" if score == "gatv2" else "edge": last})
+
+    ours, dense = (functools.partial(call, function) for function in (graph_attention, attention.written_out))
+    return {f"graph_attention {score}": Subject(ours, shapes, dense, keeps_inputs=True)}
+
+
+def layer_with_weights(name, parameter, shape, *rest, **options):
+    """Its other parameters are the same on every call."""
+
+    def function(x, weight):
+        layer = getattr(pytest.importorskip("torch_geometric.nn"), name)(3, 2, **options).to(x)
+        given = {
+            key: torch.arange(own.numel()).to(x).view_as(own) % 5 / 8 - 3 / 16 for key, own in layer.named_parameters()
+        }
+        return torch.func.functional_call(layer, given | {parameter: weight}, (x, torch.stack([SRC, DST]), *rest))
+
+    return {f"PyG {name}": Subject(function, ((N, 3), shape))}
+
+
+def segments(reduce):
+    function = functools.partial(torch.segment_reduce, reduce=reduce, lengths=SRC[:N], initial=-2)
+    return Subject(function, ((6, 3),), is_twice_differentiable=False)
+
+
 def zeros(x):
     return x.new_zeros(N, 3)
 
@@ -195,6 +225,26 @@ SUBJECTS = {
     "PyG sum": graph_layer("APPNP", 2, 0.5, normalize=False),
     "PyG mean": graph_layer("SimpleConv", "mean"),
     "PyG max": graph_layer("SimpleConv", "max"),
+    **attending("dot", (N, 2, 2), (N, 2, 2), (N, 2, 2), (6, 2, 2)),
+    **attending("gat", (N, 2), (N, 2), (N, 2, 2), (6, 2)),
+    **attending("gatv2", (N, 2, 2), (N, 2, 2), (N, 2, 2), (2, 2)),
+    "segment_softmax": Subject(
+        lambda x: segment_softmax(x, DST, N), (ROWS,), lambda x: attention.softmax_by_index(x, DST, N)
+    ),
+    "gather_dot": Subject(
+        lambda a, b: gather_dot(a, b, SRC, DST),
+        (TABLE, TABLE),
+        lambda a, b: (a[SRC] * b[DST]).sum(-1),
+        keeps_inputs=True,
+    ),
+    **layer_with_weights("GATConv", "att_src", (1, 2, 2), heads=2),
+    **layer_with_weights("GATv2Conv", "att", (1, 2, 2), heads=2),
+    **layer_with_weights("TransformerConv", "lin_key.weight", (4, 3), heads=2),
+    **layer_with_weights("RGCNConv", "weight", (2, 3, 2), SRC % 2, num_relations=2),
+    "segment_reduce sum": segments("sum"),
+    "segment_reduce max": segments("max"),
+    "scatter_reduce_ amax": Subject(lambda x, y: (x * 2).scatter_reduce_(0, WIDE, y, "amax"), (TABLE, ROWS)),
+    "index_reduce amin": Subject(lambda x, y: x.index_reduce(0, DST, y, "amin", include_self=False), (TABLE, ROWS)),
     "gather": Subject(lambda x: x.gather(0, WIDE), (TABLE,)),
     "index": Subject(lambda x: x[SRC], (TABLE,)),
     "index_select": Subject(lambda x: x.index_select(0, SRC), (TABLE,)),

@@ -116,7 +116,9 @@ def test_seams(name, cell):
     values, dense = [drawn(shape) for shape in subject.shapes], subject.dense or subject.function
     exact = [value.double() for value in values]
     # Where PyTorch keeps the input, as it does both factors of a sparse product, an edit may be refused.
-    may_refuse = cell.edits and (subject.is_sparse or is_refused(dense, exact, plain._replace(edits=cell.edits)))
+    may_refuse = cell.edits and (
+        subject.is_sparse or subject.keeps_inputs or is_refused(dense, exact, plain._replace(edits=cell.edits))
+    )
     if may_refuse and (cell.checkpoint == "non_reentrant" or is_refused(subject.function, values, cell)):
         cell = cell._replace(edits=None)  # under such a checkpoint, PyTorch notices no edit
 

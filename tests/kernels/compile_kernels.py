@@ -22,7 +22,8 @@ from flag_gems import registry as ops
 from flag_gems.dispatch import state
 from flag_gems.kernels.scatter import update
 from flag_gems.modules import EmbeddingBagCollection
-from flag_gems.ops.graph import edges
+from flag_gems.ops.graph import attention, edges
+from flag_gems.ops.scatter_reduce_backward import shared_gradients
 from flag_gems.ops.sparse import csr_products
 from flag_gems.ops.sparse.sampled_blocks import sampled_blocks
 from flag_gems.runtime import device, executor
@@ -88,6 +89,7 @@ def call_operators(dtype):
         pool_bags(dtype)
         reduce_edges(dtype)
         sum_sparse_rows(dtype)
+        walk_segments(dtype)
     if dtype in (torch.bfloat16, torch.float32):
         train_tables(dtype)
     torch.use_deterministic_algorithms(True)
@@ -152,6 +154,26 @@ def reduce_edges(dtype):
     if dtype == torch.bfloat16:  # one pattern for each batch of factors
         csr_products.sampled_dots(sparse, x.movedim(1, 0), x.movedim(0, 2), 0, 1)
     csr_products.reduced_rows(sparse, x.flatten(1), "amax", dtype == torch.float32)
+
+
+def walk_segments(dtype):
+    index, x = torch.empty(999, dtype=torch.int64), torch.empty(9, 4, 32, dtype=dtype)
+    sort, per_edge = torch.empty(2, 999, dtype=torch.int32), torch.empty(999, 4, 32, dtype=dtype)
+    scalars, keep = torch.empty(9, 4, dtype=dtype), torch.empty(999, 4, dtype=dtype)
+    forms = {
+        torch.bfloat16: ((x, x, None, x[0].float(), per_edge, keep), False),
+        torch.float32: ((scalars, scalars, x, None, None, None), False),
+        torch.float64: ((x, x, x, None, per_edge, None), True),
+    }
+    features, is_dot = forms[dtype]
+    out, saved = attention.attended(*features, index, index, sort, is_dot, 0.2)
+    attention.attention_gradients(out, saved, *features, index, index, sort, sort, is_dot, 0.2, True)
+    attention.softmax_of(keep, keep if dtype == torch.float32 else None, index, sort, 9)
+    reduce = {torch.bfloat16: "max", torch.float32: "mean", torch.float64: "prod"}[dtype]
+    ops._segment_reduce_backward(x, x, per_edge, reduce, offsets=index[:10], initial=2)
+    ops.segment_reduce(keep[:, 0], reduce, offsets=index[:10], initial=2)
+    extremes = (None,) * 3 if dtype == torch.float32 else (per_edge, x, x)
+    shared_gradients(x, 0, index[:, None, None].expand_as(per_edge), *extremes, True, True, True)
 
 
 def sum_sparse_rows(dtype):

@@ -14,6 +14,7 @@ import flag_gems
 from flag_gems.dispatch import state
 from flag_gems.fused import _thresholds
 from flag_gems.patches import _torch_geometric as adapter
+from flag_gems.patches._torch_geometric import layers, messages
 from flag_gems.runtime.device import Hardware
 
 from ..accuracy_utils import DEVICE, ROOT, indices, run_python
@@ -22,6 +23,7 @@ pyg = pytest.importorskip("torch_geometric.nn")
 pytestmark = [pytest.mark.filterwarnings("ignore:The usage of `scatter"), pytest.mark.usefixtures("any_size_is_fused")]
 
 NODES, WIDTH = 7, 4
+FUSED = {*messages.LAYERS, *layers.FORMULAS, *layers.RELATIONAL}
 
 
 @pytest.fixture
@@ -97,17 +99,17 @@ def test_every_convolution(name):
     kind = getattr(pyg.conv, name)
     needed = [own.name for own in inspect.signature(kind).parameters.values() if own.default is own.empty]
     layer = SPECIAL[name]() if name in SPECIAL else kind(**{key: ARGUMENTS[key] for key in needed if key != "kwargs"})
-    is_known = any(type(part).__name__ in adapter.LAYERS for part in layer.modules())
+    is_known = any(type(part).__name__ in FUSED for part in layer.modules())
     row = reported(layer, *graph())
     assert bool(row["gems"]) == is_known
     unfused = {type(part).__name__ for part in layer.modules() if isinstance(part, pyg.MessagePassing)}
-    assert {reason.split()[0] for reason in row["reasons"]} == unfused - set(adapter.LAYERS)
+    assert {reason.split()[0] for reason in row["reasons"]} == unfused - FUSED
 
 
 def test_every_layer_that_the_manual_lists_is_fused():
     listed = re.search(r"APPNP, [^.]*", (ROOT / "docs" / "graphs.md").read_text(encoding="utf-8"))[0]
-    assert re.findall(r"[A-Z]\w+", listed) == adapter.LAYERS[1:]
-    untried = [name for name in adapter.LAYERS[1:] if name in OTHERS or not takes_features_and_edges(name)]
+    assert re.findall(r"[A-Z]\w+", listed) == messages.LAYERS[1:]
+    untried = [name for name in messages.LAYERS[1:] if name in OTHERS or not takes_features_and_edges(name)]
     assert untried == ["GCN2Conv", "PDNConv", "SignedConv"]
     x, edges = graph()
     assert fused_calls(pyg.SignedConv(WIDTH, WIDTH, first_aggr=True), x, edges, edges.flip(0)) == 2
@@ -118,10 +120,10 @@ def test_every_layer_that_the_manual_lists_is_fused():
 @pytest.mark.parametrize(
     ("make", "why"),
     [
-        (lambda: pyg.GATv2Conv(WIDTH, WIDTH), "no fused kernel for its message.*Try torch.compile"),
-        (lambda: pyg.SAGEConv(WIDTH, WIDTH, aggr=["mean", "max"]), "MultiAggregation. We fuse aggr='sum' or "),
+        (lambda: pyg.AGNNConv(), "no fused kernel for its message.*Try torch.compile"),
+        (lambda: pyg.SAGEConv(WIDTH, WIDTH, aggr="std"), "StdAggregation. We fuse aggr='sum' or "),
         (lambda: pyg.GCNConv(WIDTH, WIDTH), "rows of under 16 features.*Nothing needs changing"),
-        (lambda: pyg.GATConv(WIDTH, 16, heads=2), "graphs of under 20,480 edges.*Nothing needs changing"),
+        (lambda: pyg.GCNConv(WIDTH, 32), "graphs of under 20,480 edges.*Nothing needs changing"),
     ],
 )
 @pytest.mark.usefixtures("small_card")
@@ -135,7 +137,7 @@ def test_the_report_says_that_a_layer_is_on_another_device():
     assert "its features are on meta. Move" in " ".join(str(gems.report()).split())
 
 
-@pytest.mark.parametrize("aggr", ["sum", "mean", "max", "min", "softmax", ["sum", "max"]], ids=str)
+@pytest.mark.parametrize("aggr", ["sum", "mean", "max", "min", "softmax", ["mean", "max"], ["sum", "std"]], ids=str)
 @pytest.mark.parametrize("flow", ["source_to_target", "target_to_source"])
 def test_aggregations_and_trained_edge_weights(aggr, flow):
     class Weighted(pyg.SimpleConv):
@@ -144,7 +146,7 @@ def test_aggregations_and_trained_edge_weights(aggr, flow):
 
     layer = Weighted(aggr, flow=flow)
     layer.weight = torch.nn.Parameter(torch.randn(30))
-    assert fused_calls(layer, *graph()) == (aggr in ("sum", "mean", "max", "min"))
+    assert fused_calls(layer, *graph()) == (aggr in ("sum", "mean", "max", "min", ["mean", "max"]))
 
 
 def test_a_bipartite_graph_without_any_edge_too():
@@ -198,14 +200,45 @@ def test_what_is_not_recognised_runs_as_before(change):
     assert change.split()[-1].removeprefix("pre-") in reason_for(layer, *graph())
 
 
-def test_subclasses_batches_and_sorted_edge_indices_run_as_before():
+@pytest.mark.parametrize("mode", ["cat", "sum", "proj"])
+def test_several_aggregations_are_combined_as_before(mode):
+    options = {"mode": mode, "mode_kwargs": {"in_channels": WIDTH, "out_channels": WIDTH} if mode == "proj" else {}}
+    layer = pyg.SAGEConv(WIDTH, WIDTH, aggr=["mean", "max", "min"], aggr_kwargs=options)
+    assert fused_calls(layer, *graph()) == 1
+    layer.aggr_module.aggrs[1].register_forward_hook(lambda *_: None)
+    assert "a hook" in reason_for(layer, *graph())
+
+
+@pytest.mark.parametrize("order", [None, "row", "col"])
+@pytest.mark.parametrize("name", ["SAGEConv", "GCNConv", "GATConv", "GATv2Conv", "TransformerConv"])
+def test_an_edge_index(name, order):
     from torch_geometric import EdgeIndex
 
+    x, edges = graph()
+    edges = EdgeIndex(edges, sparse_size=(NODES, NODES))
+    assert fused_calls(getattr(pyg, name)(WIDTH, WIDTH), x, edges.sort_by(order)[0] if order else edges) == 1
+
+
+@pytest.mark.parametrize("aggr", ["min", "max"])
+@pytest.mark.parametrize("layout", ["csr", "coo"])
+def test_an_extreme_over_a_sparse_adjacency(aggr, layout):
+    from torch_geometric import utils
+
+    (x, edges), layer = graph(), pyg.SAGEConv(WIDTH, WIDTH, aggr=aggr).to(DEVICE, torch.float64)
+    edges = utils.coalesce(edges)
+    adjacency = getattr(utils, f"to_torch_{layout}_tensor")(edges.flip(0), x.new_ones(edges.shape[1]), NODES)
+    expected = results(layer, x, edges)
+    with flag_gems.use_gems(strict=True) as gems:
+        torch.testing.assert_close(results(layer, x, adjacency), expected)
+        ones = utils.spmm(torch.eye(2, device=DEVICE).to_sparse_csr(), torch.ones(2, 1, device=DEVICE), aggr)
+    assert (gems.report()["_sparse_mm_reduce_impl"]["gems"], ones.tolist()) == (2, [[1], [1]])
+
+
+def test_subclasses_and_batches_run_as_before():
     x, edges = graph()
     assert "its message()" in reason_for(Custom(WIDTH, WIDTH), x, edges)
     assert "its own update()" in reason_for(Updating(WIDTH, WIDTH), x, edges)
     assert "a batch dimension" in reason_for(pyg.GCNConv(WIDTH, WIDTH), torch.stack([x, -x]), edges)
-    assert "as_tensor()" in reason_for(pyg.SimpleConv(), x, EdgeIndex(edges).sort_by("row")[0])
 
 
 @pytest.mark.parametrize(
@@ -248,7 +281,7 @@ def test_scripting_and_compiling_inside_a_context():
 
 
 def patched():
-    return pyg.MessagePassing._index_select_safe.__code__, pyg.Aggregation.__call__
+    return pyg.MessagePassing._index_select_safe.__code__, pyg.Aggregation.__call__, pyg.GATv2Conv.forward.__code__
 
 
 def test_it_is_gone_when_the_context_closes():
@@ -261,14 +294,14 @@ def test_it_is_gone_when_the_context_closes():
 
 def test_a_context_may_close_in_the_middle_of_another_threads_layer(monkeypatch):
     (x, edges), layer, before = graph(), pyg.SimpleConv(), patched()
-    expected, multiply = layer(x, edges, edges[0].double()), adapter.Messages.__mul__
+    expected, multiply = layer(x, edges, edges[0].double()), messages.Messages.__mul__
 
     def interrupted(*factors):
         (other := threading.Thread(target=flag_gems.disable)).start()
         other.join()
         return multiply(*factors)
 
-    monkeypatch.setattr(adapter.Messages, "__rmul__", interrupted)
+    monkeypatch.setattr(messages.Messages, "__rmul__", interrupted)
     flag_gems.enable()
     torch.testing.assert_close(layer(x, edges, edges[0].double()), expected)
     flag_gems.disable()
@@ -298,7 +331,7 @@ def test_both_sides_of_the_choice_to_fuse():
 
 
 def test_a_graph_is_fused_from_exactly_the_least_number_of_edges(monkeypatch):
-    monkeypatch.setattr(adapter, "least_eager_edges", lambda *_: (30, "it is small"))
+    monkeypatch.setattr(messages, "least_eager_edges", lambda *_: (30, "it is small"))
     x, edges = graph()
     assert [fused_calls(pyg.SimpleConv(), x, edges[:, :count]) for count in (29, 30)] == [0, 1]
 

@@ -1,4 +1,4 @@
-"""The derivatives of sparse products: of sparse tensors inside a context, and of `BlockSparseLinear`."""
+"""Derivatives that replace PyTorch's inside a context, and those of `BlockSparseLinear`."""
 
 from . import aten
 

@@ -20,6 +20,7 @@ from ..runtime.device import device
 from ..runtime.scalars import Number
 from .gradients import values_of
 from .products import Form, autocast_like_mm
+from .reductions import reduction
 from .tensors import ReducedRows, Sddmm, Spmm, ToDense
 
 Operator = Callable[..., Any]
@@ -128,9 +129,20 @@ DERIVATIVES: list[tuple[str, str, tuple[str], Operator]] = [
     ("mm", "values", AUTOGRAD, values),
     ("mm", "_to_dense", AUTOGRAD, to_dense),
 ]
+REDUCTIONS_BY_INDEX = {
+    "scatter_reduce": "scatter_reduce.two",
+    "scatter_reduce_": "scatter_reduce_.two",
+    "index_reduce": "index_reduce",
+    "index_reduce_": "index_reduce_",
+}
 
 
 def install() -> None:
     for name, overload, (key,), function in DERIVATIVES:
         derivative = Derivative(name, dispatcher.overload_named(overload), key, function, has_saved=function is product)
         state.overrides.derivatives.append(derivative)
+    for name, overload in REDUCTIONS_BY_INDEX.items():
+        function = functools.partial(reduction, dispatcher.overload_named(overload.replace("reduce_", "reduce")))
+        state.overrides.derivatives.append(
+            Derivative(name, dispatcher.overload_named(overload), *AUTOGRAD, function, layouts=())
+        )

@@ -39,7 +39,7 @@ def count_fallback(name: str, reason: UnsupportedError, strict: bool) -> None:
 
 
 class Derivative(NamedTuple):
-    """Takes an overload's calls that autograd tracks and that have a compressed tensor, while `name` is on."""
+    """Takes an overload's calls that autograd tracks, while `name` is on."""
 
     name: str
     overload: Any
@@ -47,6 +47,7 @@ class Derivative(NamedTuple):
     # Takes what computes the result without autograd, and the arguments. NotImplemented leaves the call to PyTorch's.
     function: Callable[..., Any]
     has_saved: bool = False  # whether PyTorch's own node has been made by then
+    layouts: tuple[Any, ...] = COMPRESSED_LAYOUTS  # if given, a call needs a tensor of one of these
 
 
 @functools.lru_cache
@@ -115,7 +116,7 @@ class Overrides:
         entries = {(entry.overload, entry.key): entry for entry in own}
         for derivative in (derivative for derivative in self.derivatives if derivative.name == name):
             place = derivative.overload, derivative.key
-            passing = Entry(*place, lambda *_, **__: NotImplemented, self.switches[name], None, COMPRESSED_LAYOUTS)
+            passing = Entry(*place, lambda *_, **__: NotImplemented, self.switches[name], None, derivative.layouts)
             entries[place] = self._with_derivative(entries.get(place, passing), derivative)
         return list(entries.values())
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..registry import BACKEND
 from ..runtime.compat import dispatcher
+from ..runtime.compat.autograd import direct_apply
 from ..runtime.compat.tensors import is_subclass_like
 from ..runtime.cpp_executor import LIBRARY, Planned, lock
 from ..runtime.device import switched_off
@@ -110,7 +111,7 @@ def differentiable(node: str, no_grad: Any, save: Callable[..., None], backward:
     """Gives the operator `no_grad` a derivative, for its first `inputs` arguments. `node` names it in autograd's graph.
 
     A registered derivative puts Python on each call, even without gradients. So only tracers get an operator that has
-    one, and plain calls go through an autograd function, which halves their cost.
+    one, and plain calls go through an autograd function, which halves their cost. `torch.func` may not call it.
     """
     plain, fake = _stand_ins[no_grad]
 
@@ -127,7 +128,7 @@ def differentiable(node: str, no_grad: Any, save: Callable[..., None], backward:
         return output
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function: Any = type(node, (torch.autograd.Function,), methods)
+    apply = direct_apply(type(node, (torch.autograd.Function,), methods))
 
     def call(*arguments: Any) -> Tensor:
         if is_subclass_like(arguments[0]) or switched_off():
@@ -135,7 +136,7 @@ def differentiable(node: str, no_grad: Any, save: Callable[..., None], backward:
         if torch.is_grad_enabled():
             for tensor in arguments[:inputs]:
                 if tensor is not None and tensor.requires_grad:
-                    return function.apply(*arguments)
+                    return apply(*arguments)
         return no_grad(*arguments)
 
     return call

@@ -1,6 +1,7 @@
 """Planners that our own Python code calls. As operators, they run in the C++ executor too."""
 
 from ..ops.graph import edges, shared_sorts
+from ..ops.segment_reduce import checked_lengths
 from ..ops.sparse import csr_products, products, sampled_blocks
 from ..registry import SPARSE
 from .own_operators import define
@@ -15,4 +16,6 @@ PRODUCTS = (
     define(f"reduced_rows{_REDUCED}", planner=csr_products.reduced_rows, keys=SPARSE),
 )
 define("resorted_edges(Tensor index, SymInt size, Tensor earlier) -> Tensor", planner=edges.resorted_edges)
-define("_shared_sort(Tensor index, SymInt size) -> Tensor", shared_sorts.shared_sort)  # so that it can be a plan's step
+# So that they can be steps of a plan.
+define("_shared_sort(Tensor index, SymInt size) -> Tensor", shared_sorts.shared_sort)
+define("_checked_lengths(Tensor lengths, SymInt total) -> Tensor", checked_lengths)

@@ -1,8 +1,10 @@
 """Operators that aten lacks. They need no `use_gems()`."""
 
 from . import _compile
-from ._operator import gather_reduce
+from ._attention import graph_attention
+from ._operator import gather_dot, gather_reduce
+from ._softmax import segment_softmax
 
 _compile.install()
 
-__all__ = ["gather_reduce"]
+__all__ = ["gather_dot", "gather_reduce", "graph_attention", "segment_softmax"]

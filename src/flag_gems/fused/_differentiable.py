@@ -53,10 +53,13 @@ def reduce_edges(
     return _reduced_edges(x, weight, src, dst, sorted_edges(dst, size), size, reduce, *ties)
 
 
-def dot_edges(left: Tensor, right: Tensor, src: Tensor, dst: Tensor, ties: Ties) -> Tensor:
+def dot_edges(
+    left: Tensor, right: Tensor, src: Tensor, dst: Tensor, ties: Ties = NO_TIES, sorts: bool = True
+) -> Tensor:
+    """In sorted order, neighbours share their rows in the cache. That repays only a sort that is needed anyway."""
     if is_transforming():
         return _unfused.dotted_edges(left, right, src, dst, None, *ties)
-    return _dotted_edges(left, right, src, dst, sorted_edges(src, left.shape[0]), *ties)
+    return _dotted_edges(left, right, src, dst, sorted_edges(src, left.shape[0]) if sorts else None, *ties)
 
 
 def _save_reduction(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

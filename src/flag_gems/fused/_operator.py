@@ -1,16 +1,15 @@
-"""`gather_reduce` as users call it: its checks, and the shapes that the operators beneath it take."""
+"""`gather_reduce` and `gather_dot` as users call them: their checks, and the shapes that operators beneath take."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..dispatch.own_operators import define
-from ..ops._common.checks import check_index_dtype, check_same_device
 from ..ops._common.combining import EXTREMES
 from ..ops.graph.edges import NAME
-from ._differentiable import reduce_edges
+from ._checks import check_edges, require
+from ._differentiable import dot_edges, reduce_edges
 from ._primitives import by_heads
 
 REDUCTIONS = "sum", "mean", "amax", "amin"
@@ -29,6 +28,26 @@ def gather_reduce(
         reduce: "sum", "mean", "amax" or "amin".
     """
     return torch.ops.flag_gems.gather_reduce.default(x, src, dst, size, weight, reduce)
+
+
+def gather_dot(a: Tensor, b: Tensor, i: Tensor, j: Tensor) -> Tensor:
+    """(a[i] * b[j]).sum(-1), without writing out the rows.
+
+    Args:
+        a, b: [rows, width], or [rows, heads, width] for a product for each head. Each has its own number of rows.
+        i, j: [pairs], in int32 or int64.
+    """
+    return torch.ops.flag_gems.gather_dot.default(a, b, i, j)
+
+
+def _dots(a: Tensor, b: Tensor, i: Tensor, j: Tensor) -> Tensor:
+    check_edges("gather_dot", (a, b), {"i": i, "j": j})
+    are_alike = a.dim() > 1 and a.shape[1:] == b.shape[1:]
+    require("gather_dot", are_alike, "a and b must be matrices with rows of one shape, but are {} and {}", a, b)
+    dtype = torch.promote_types(a.dtype, b.dtype)
+    left, right = (by_heads(factor.to(dtype), a.dim() - 2) for factor in (a, b))
+    sorts = torch.is_grad_enabled() and a.requires_grad
+    return dot_edges(left, right, i, j, sorts=sorts).view(i.shape[0], *a.shape[1:-1])
 
 
 def decomposition(
@@ -56,17 +75,8 @@ def _as_saved(x: Tensor, weight: Tensor | None, reduce: str) -> tuple[Tensor, Te
 def _check(x: Tensor, src: Tensor, dst: Tensor, size: int, weight: Tensor | None, reduce: str) -> None:
     if reduce not in REDUCTIONS:
         raise RuntimeError(f"gather_reduce(): reduce must be one of {', '.join(REDUCTIONS)}, but is {reduce!r}")
-    check_same_device(NAME, x, src, dst, weight)
-    for tensor in (x, src, dst) if weight is None else (x, src, dst, weight):
-        if tensor.layout != torch.strided or tensor.is_complex() or not tensor.dim():
-            found = f"{tensor.layout} {tensor.dtype} of shape {list(tensor.shape)}"
-            raise RuntimeError(f"gather_reduce(): expected dense, real tensors with a dimension, but got {found}")
-    for index in src, dst:
-        check_index_dtype(NAME, index)
-    if (src.dim(), dst.dim()) != (1, 1):
-        raise IndexError(f"gather_reduce(): src and dst must be vectors, but are {list(src.shape)}, {list(dst.shape)}")
-    _require(src.shape[0] == dst.shape[0], "src and dst must be equally long, but have {} and {}", src, dst)
-    _require(size >= 0, "size must not be negative")
+    check_edges(NAME, (x, weight), {"src": src, "dst": dst})
+    require(NAME, size >= 0, "size must not be negative")
 
 
 def _weighted_axes(x: Tensor, weight: Tensor, edges: int) -> int:
@@ -75,18 +85,13 @@ def _weighted_axes(x: Tensor, weight: Tensor, edges: int) -> int:
     while own and own[-1] == 1:
         own.pop()
     message = "weight must have a row for each edge, and then leading feature sizes of x, but they are {} and {}"
-    _require(weight.dim() <= x.dim() and own == list(x.shape[1 : 1 + len(own)]), message, weight, x)
-    _require(weight.shape[0] == edges, message, weight, x)
+    require(NAME, weight.dim() <= x.dim() and own == list(x.shape[1 : 1 + len(own)]), message, weight, x)
+    require(NAME, weight.shape[0] == edges, message, weight, x)
     return len(own)
-
-
-def _require(condition: Any, message: str, *shown: Tensor) -> None:
-    """A size that depends on data is unknown while compiling, and is then checked when the graph runs."""
-    if condition is not True:
-        torch._check(condition, lambda: "gather_reduce(): " + message.format(*[list(t.shape) for t in shown]))
 
 
 define(
     'gather_reduce(Tensor x, Tensor src, Tensor dst, SymInt size, Tensor? weight=None, str reduce="sum") -> Tensor',
     decomposition,
 )
+define("gather_dot(Tensor a, Tensor b, Tensor i, Tensor j) -> Tensor", _dots)

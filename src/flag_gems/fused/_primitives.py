@@ -38,7 +38,7 @@ reduced_edges = define(
     name=edges.NAME,
 )
 dotted_edges = define(
-    f"_dotted_edges_no_grad(Tensor left, Tensor right, Tensor src, Tensor dst, Tensor by_src, {_TIES}) -> Tensor",
+    f"_dotted_edges_no_grad(Tensor left, Tensor right, Tensor src, Tensor dst, Tensor? by_src, {_TIES}) -> Tensor",
     _unfused.dotted_edges,
     fake=lambda left, _right, src, *_: left.new_empty(src.shape[0], left.shape[1]),
     planner=edges.dotted_edges,

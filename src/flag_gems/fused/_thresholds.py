@@ -6,11 +6,13 @@ import torch
 
 from ..runtime.device import INTERPRETED, hardware
 from ..runtime.operand import VECTOR_BYTES
+from ..runtime.tracing import INT32_LIMIT
 
 TERMS_AN_SM = 5 << 18  # with fewer, the host sets a layer's pace, and it takes longer over our calls
 LEAST_EAGER_WIDTH, LEAST_COMPILED_WIDTH = 16, 64  # narrower rows don't repay the sort
 HIDDEN_WIDTH = 128  # a narrower layer is taken to follow ones as wide, which keep the card busy
 LEAST_DETERMINISTIC_TERMS = 1 << 24
+MOST_SPARE_ELEMENTS = 1 << 27  # that a fused layer may hold whatever the unfused one would
 NOTHING_TO_DO = "Nothing needs changing."
 BY_HAND = "If a layer sums weighted rows of its neighbours, it can call flag_gems.fused.gather_reduce itself."
 
@@ -21,6 +23,13 @@ def least_eager_edges(width: int, where: torch.device) -> tuple[int | None, str]
         return None, f"rows of under {LEAST_EAGER_WIDTH} features are faster unfused. {NOTHING_TO_DO}"
     least = 0 if INTERPRETED else math.ceil(TERMS_AN_SM * hardware(where).sms / max(width, HIDDEN_WIDTH))
     return least, f"graphs of under {least:,} edges are faster unfused at its width. {NOTHING_TO_DO}"
+
+
+def why_relations_stay_apart(rows: int, their_rows: int, width: int) -> str | None:
+    """A fused relational layer holds a row for each node and relation."""
+    if rows * width > MOST_SPARE_ELEMENTS and (rows > 2 * their_rows or rows >= INT32_LIMIT // 2):
+        return f"a row for each node and relation would take more memory than the layer does now. {NOTHING_TO_DO}"
+    return None
 
 
 def why_compiled_fusing_loses(edges: int, rows: int, width: int, itemsize: int, where: torch.device) -> str | None:

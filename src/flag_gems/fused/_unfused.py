@@ -1,10 +1,13 @@
-"""The operators of ops/graph/edges.py in plain PyTorch, for where no kernel can run. These write out every term."""
+"""The operators of ops/graph in plain PyTorch, for where no kernel can run. These write out every term."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..kernels.common.dtypes import computed_in
 from ..ops._common.combining import EXTREMES
+from ..ops.graph.attention import result_dtype
 
 
 def sorted_edges(index: Tensor, size: int) -> Tensor:
@@ -36,6 +39,77 @@ def dotted_edges(
 ) -> Tensor:
     terms = _where_tied(right.index_select(0, dst).to(computed_in(right.dtype)), src, dst, *ties)
     return (left.index_select(0, src) * terms).sum(-1).to(left.dtype)
+
+
+def softmax_of(x: Tensor, grad: Tensor | None, index: Tensor, _by_index: Tensor | None, size: int) -> Tensor:
+    wide = x.to(computed_in(x.dtype))
+    if grad is None:
+        return _softmax(wide, index, size)[0].to(x.dtype).contiguous()
+    return (wide * (grad - _sums(wide * grad, index, size).index_select(0, index))).to(x.dtype).contiguous()
+
+
+def attended(*arguments: Any) -> tuple[Tensor, Tensor]:
+    *features, keep, src, dst, _by_dst, is_dot, factor = arguments
+    scores, messages, *_ = _scored(features, src, dst, is_dot, factor)
+    weights, peaks, reciprocals = _softmax(scores, dst, size := features[0].shape[0])
+    out = _sums((weights if keep is None else weights * keep)[..., None] * messages, dst, size)
+    return out.to(result_dtype(*features)), torch.stack([peaks, reciprocals]).detach()
+
+
+def attention_gradients(grad: Tensor, _saved: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    """They are differentiable, since the weights are computed again."""
+    *features, keep, src, dst, _by_dst, _by_src, is_dot, factor, trains_edge = arguments
+    query, key, value, att, edge = features
+    scores, messages, columns, by_query, by_key = _scored(features, src, dst, is_dot, factor)
+    weights, to_messages = _softmax(scores, dst, query.shape[0])[0], grad.index_select(0, dst).to(scores.dtype)
+    to_messages = to_messages if keep is None else to_messages * keep[..., None]
+    to_scores = softmax_of(weights, (to_messages * messages).sum(-1), dst, None, query.shape[0])[..., None]
+    by_query, by_key, columns = (item.where(weights[..., None] != 0, 0) for item in (by_query, by_key, columns))
+    to_keys, to_values = to_scores * by_key, weights[..., None] * to_messages
+
+    def like(tensor: Tensor | None, terms: Tensor, index: Tensor | None) -> Tensor:
+        if tensor is None:
+            return grad.new_empty(0)
+        summed = terms if index is None else _sums(terms, index, tensor.shape[0])
+        return summed.reshape(tensor.shape).to(tensor.dtype).contiguous()
+
+    return (
+        like(query, to_scores * by_query, dst),
+        like(key, to_keys + to_values if value is None else to_keys, src),
+        like(value, to_values, src),
+        grad.new_empty(0) if att is None else _sums(to_scores * columns, src, key.shape[0]),
+        like(edge if trains_edge else None, to_keys + to_values if is_dot else to_keys, None),
+    )
+
+
+def _scored(features: Any, src: Tensor, dst: Tensor, is_dot: bool, factor: float) -> tuple[Tensor, ...]:
+    """Each edge's score and message, the terms of that score before `att`, and its derivatives by query and by key."""
+    dtype = computed_in(result_dtype(*features))
+    query, key, value, att, edge = (item if item is None else item.to(dtype) for item in features)
+    queries, keys = torch.atleast_3d(query).index_select(0, dst), torch.atleast_3d(key).index_select(0, src)
+    messages = keys if value is None else value.index_select(0, src)
+    if edge is not None:
+        keys, messages = keys + torch.atleast_3d(edge), messages + edge if is_dot else messages
+    if is_dot:
+        return (queries * keys).sum(-1) * factor, messages, keys, keys * factor, queries * factor
+    slopes = torch.full_like(keys, factor).masked_fill(queries + keys > 0, 1)
+    columns, att = (queries + keys) * slopes, 1 if att is None else att
+    return (columns * att).sum(-1), messages, columns, slopes * att, slopes * att
+
+
+def _softmax(scores: Tensor, index: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The weights, and for each segment its maximum and 1 over its sum. Both are 0 if it has no score but -inf."""
+    wide = index.long().view(-1, *[1] * (scores.dim() - 1)).expand_as(scores)
+    peaks = scores.new_full((size, *scores.shape[1:]), -torch.inf).scatter_reduce(0, wide, scores.detach(), "amax")
+    peaks = peaks.masked_fill(peaks == -torch.inf, 0)
+    terms = (scores - peaks.index_select(0, index)).exp()
+    sums = _sums(terms, index, size)
+    reciprocals = (sums != 0) / sums.masked_fill(sums == 0, 1)
+    return terms * reciprocals.index_select(0, index), peaks, reciprocals
+
+
+def _sums(terms: Tensor, index: Tensor, size: int) -> Tensor:
+    return terms.new_zeros(size, *terms.shape[1:]).index_add(0, index, terms)
 
 
 def _terms(x: Tensor, index: Tensor, weight: Tensor | None) -> Tensor:

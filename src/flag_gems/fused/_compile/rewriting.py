@@ -42,7 +42,7 @@ def rewrite(graph: Graph) -> str | None:
     """If nothing was fused, returns why not: the reason of the largest sum, with what to do."""
     edges, has_fused, largest, reason = _Edges(), False, -1, NO_SUM
     for node in list(graph.nodes):
-        value = value_of(node)
+        value, has_fused = value_of(node), has_fused or getattr(node.target, "namespace", None) == "flag_gems"
         if not (isinstance(value, Tensor) and value.device.type == device and value.dtype in FLOATS and node.users):
             continue
         try:

@@ -70,18 +70,22 @@ def reduced_edges(
 
 @planner
 def dotted_edges(
-    left: Operand, right: Operand, src: Operand, dst: Operand, by_src: Operand, *ties: Operand | None
+    left: Operand, right: Operand, src: Operand, dst: Operand, by_src: Operand | None, *ties: Operand | None
 ) -> Operand:
     """out[e, h] = left[src[e], h] · right[dst[e], h]."""
     check_operands(NAME, left, right, src, dst, by_src, *ties)
+    check_indexable(NAME, left, 0, src)
+    check_indexable(NAME, right, 0, dst)
     out = new((src.numel, left.shape[1]), left.dtype, left.device)
     check_counts(src.numel, left.shape[0])
+    if left.dtype not in FLOATS:
+        raise UnsupportedError(f"{left.dtype} data")
     if not (out.numel and left.shape[2]):
         return zeroed(out)
     dtype = torch.promote_types(src.dtype, dst.dtype)
     rows = as_contiguous(src, dtype).pointer, as_contiguous(dst, dtype).pointer
     sides = tuple([Side(matrix, weight and weight.pointer) for matrix, weight in _sides(ties)])
-    order = Sorted.of(as_contiguous(by_src)).order
+    order = Sorted.of(as_contiguous(by_src)).order if by_src else None
     plan_row_dots(out, _matrix(left), _matrix(right), rows, -1, left.shape[1], sides, order)
     return out
 

@@ -33,6 +33,8 @@ def shared_sort(index: Tensor, size: int) -> Tensor:
     view = index.storage_offset(), index.shape, index.stride(), size, stream
     with _lock:  # it is taken out, since a sort that is interrupted leaves it in disorder
         earlier = _kept.get(storage, {}).pop(view, None)
+        if earlier is None:
+            earlier = _copy_of_a_lookalike(view, index.device)
     if earlier is None:
         earlier = index.new_full((3, len(index)), -1, dtype=torch.int32)
     edges.resorted_edges(index, size, earlier)
@@ -41,6 +43,12 @@ def shared_sort(index: Tensor, size: int) -> Tensor:
         _drop_oldest(views, MOST_VIEWS)
         _drop_oldest(_kept, MOST_STORAGES)
     return earlier
+
+
+def _copy_of_a_lookalike(view: Any, where: torch.device) -> Tensor | None:
+    """Layers that each add self-loops make equal indices. It is a copy, since another thread may be reading it."""
+    found = [views[view] for views in _kept.values() if view in views and views[view].device == where]
+    return found[-1].clone() if found else None
 
 
 def sharing_pays(index: Tensor | Operand, length: int) -> bool:

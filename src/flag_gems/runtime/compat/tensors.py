@@ -51,6 +51,10 @@ def is_wrapper(tensor: Tensor) -> bool:
         return is_subclass_like(tensor)
 
 
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
 def given_values(sparse: Tensor) -> Tensor:
     """A view of the very tensor that a compressed one was built from. `values()` hides its version and its history."""
     below_autograd = torch._C.DispatchKeySet(torch._C.DispatchKey.SparseCsrCPU)  # every device has the same kernel

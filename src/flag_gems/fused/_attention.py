@@ -1,0 +1,149 @@
+"""`graph_attention` as users call it, and its derivative. ops/graph/attention.py has the operators beneath it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..dispatch.own_operators import define, differentiable
+from ..kernels.common.dtypes import computed_in, rounds
+from ..ops.graph.attention import NAME, attended, attention_gradients, result_dtype
+from ..runtime.compat.tensors import is_transforming
+from ..runtime.device import switched_off
+from . import _unfused
+from ._checks import check_edges, require
+from ._differentiable import sorted_edges
+
+SCORES = "dot", "gat", "gatv2"
+
+
+def graph_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    src: Tensor,
+    dst: Tensor,
+    score: str = "dot",
+    *,
+    att: Tensor | None = None,
+    edge: Tensor | None = None,
+    negative_slope: float = 0.2,
+    dropout: float = 0.0,
+) -> Tensor:
+    """Row d of the result sums value[src[e]] over the edges with dst[e] == d, weighted by their scores' softmax.
+
+    With q = query[dst] and k = key[src] + edge, an edge's score for each head is, by `score`:
+
+        "dot":   (q * k).sum(-1) / sqrt(channels), and `edge` is added to the value too
+        "gat":   leaky_relu(q + k, negative_slope)
+        "gatv2": (att * leaky_relu(q + k, negative_slope)).sum(-1)
+
+    Args:
+        query, key, edge: a row for each destination, source and edge. A row is [heads, channels], or [heads] for "gat".
+        value: [sources, heads, width]. The result is [destinations, heads, width].
+        src, dst: [edges], in int32 or int64.
+        att: [heads, channels], for "gatv2".
+        dropout: the probability with which each weight is dropped.
+    """
+    arguments = query, key, value, src, dst, score, att, edge, negative_slope, dropout
+    return torch.ops.flag_gems.graph_attention.default(*arguments)
+
+
+def decomposition(query: Tensor, key: Tensor, value: Any, src: Tensor, dst: Tensor, *options: Any) -> Tensor:
+    score, att, edge, negative_slope, dropout = options
+    _check(query, key, value, src, dst, score, att, edge)
+    if not 0 <= dropout <= 1:
+        raise ValueError(f"{NAME}(): dropout probability has to be between 0 and 1, but got {dropout}")
+    keep = None
+    if dropout:  # it draws what dropout on the weights themselves would
+        ones = key.new_ones(src.shape[0], key.shape[1], dtype=result_dtype(query, key, att, edge))
+        keep = torch.nn.functional.dropout(ones, dropout)
+        if rounds(keep.dtype) and dropout < 1:  # or else all weights would be off by the same rounding
+            keep = keep.ne(0).float() / (1 - dropout)
+    form = score == "dot", float(int(key.shape[2]) ** -0.5 if score == "dot" else negative_slope)
+    features = query, key, None if value is key else value, att, edge, keep
+    if is_transforming():  # a custom operator would lose the derivative
+        return _unfused.attended(*features, src, dst, None, *form)[0]
+    return _attended(*features, src, dst, sorted_edges(dst, query.shape[0]), *form)[0]
+
+
+def _check(
+    query: Tensor, key: Tensor, value: Tensor, src: Tensor, dst: Tensor, score: str, att: Any, edge: Any
+) -> None:
+    if score not in SCORES:
+        raise RuntimeError(f"{NAME}(): score must be one of {', '.join(SCORES)}, but is {score!r}")
+    if (att is None) == (score == "gatv2"):
+        raise RuntimeError(f"{NAME}(): att must be given for the score 'gatv2', and for no other")
+    check_edges(NAME, (query, key, value, att, edge), {"src": src, "dst": dst}, only_floats=True)
+    row, rank, wanted = key.shape[1:], *((2, "[heads]") if score == "gat" else (3, "[heads, channels]"))
+    message = f"query and key must have rows of one shape, {wanted}, but are {{}} and {{}}"
+    require(NAME, key.dim() == rank and query.shape[1:] == row and row[-1] != 0, message, query, key)
+    message = "value must be [sources, heads, width], like the key, but they are {} and {}"
+    require(NAME, value.dim() == 3 and value.shape[:2] == key.shape[:2], message, value, key)
+    if att is not None:
+        require(
+            NAME, att.shape in (row, (1, *row)), "att must be like one row of the key, but they are {} and {}", att, key
+        )
+    if edge is not None:
+        message = "edge must have a row like the key's for each edge, but edge, key and src are {}, {} and {}"
+        require(NAME, edge.shape[1:] == row and edge.shape[0] == src.shape[0], message, edge, key, src)
+        message = "edge is added to the value too, so they must be equally wide, but are {} and {}"
+        require(NAME, score != "dot" or value.shape[1:] == row, message, edge, value)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    *tensors, _by_dst, is_dot, factor = inputs
+    ctx.form = is_dot, factor
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(output[1], *tensors)
+
+
+def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return (None,) * 11
+    _, query, key, _, att, _, _, src, dst = saved = ctx.saved_tensors
+    wanted = ctx.needs_input_grad[:5]
+    if torch.is_grad_enabled() or is_transforming() or switched_off():
+        found = _unfused.attention_gradients(grad, *saved, None, None, *ctx.form, wanted[4])
+    else:
+        sorts = sorted_edges(dst, query.shape[0]), sorted_edges(src, key.shape[0])
+        found = _gradients(grad, *saved, *sorts, *ctx.form, wanted[4])
+    found = *found[:3], found[3].sum(0).view(att.shape).to(att.dtype) if wanted[3] else found[3], found[4]
+    return *[gradient if wants else None for gradient, wants in zip(found, wanted, strict=True)], *[None] * 6
+
+
+def _fake_result(query: Tensor, key: Tensor, value: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
+    dtype, like = result_dtype(query, key, value, *rest[:2]), key if value is None else value
+    out = key.new_empty(query.shape[0], *like.shape[1:], dtype=dtype)
+    return out, key.new_empty(2, *query.shape[:2], dtype=computed_in(dtype))
+
+
+def _fake_gradients(grad: Tensor, saved: Tensor, query: Tensor, key: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    value, att, edge, *_, trains_edge = rest
+    likes = query, key, value, None if att is None else key.to(saved.dtype), edge if trains_edge else None
+    return tuple([grad.new_empty(0) if like is None else like.new_empty(like.shape) for like in likes])
+
+
+_INPUTS = "Tensor query, Tensor key, Tensor? value, Tensor? att, Tensor? edge, Tensor? keep, Tensor src, Tensor dst"
+_no_grad = define(
+    f"_attended_no_grad({_INPUTS}, Tensor by_dst, bool is_dot, float factor) -> (Tensor, Tensor)",
+    _unfused.attended,
+    fake=_fake_result,
+    planner=attended,
+    name=NAME,
+)
+_gradients = define(
+    f"_attention_gradients(Tensor grad, Tensor saved, {_INPUTS}, Tensor by_dst, Tensor by_src, bool is_dot, "
+    "float factor, bool trains_edge) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _unfused.attention_gradients,
+    fake=_fake_gradients,
+    planner=attention_gradients,
+    name=NAME,
+)
+_attended = differentiable("GraphAttention", _no_grad, _save, _backward, 5)
+define(
+    "graph_attention(Tensor query, Tensor key, Tensor value, Tensor src, Tensor dst, str score, Tensor? att, "
+    "Tensor? edge, float negative_slope, float dropout) -> Tensor",
+    decomposition,
+)

@@ -1,0 +1,45 @@
+"""Sends PyTorch Geometric's layers to the fused operators. messages.py takes the sums, and layers.py whole layers."""
+
+import functools
+import sys
+from collections.abc import Callable
+
+from ...runtime.fallback import warn_of_slow_path
+from .._redirection import can_redirect
+from .layers import redirections
+from .messages import Selections
+from .reasons import NAME
+
+RELEASES = ("2.6.", "2.7.", "2.8.")
+
+
+class _Adapter:
+    def __init__(self) -> None:
+        self.whole = redirections(sys.modules[NAME])
+        self.selections = Selections(sys.modules[NAME], {redirection.function for redirection in self.whole})
+
+    def switch(self, on: bool) -> None:
+        self.selections.switch(on)
+        for redirection in self.whole:
+            redirection.switch(on)
+
+
+def is_known(release: str) -> bool:
+    return release.startswith(RELEASES)
+
+
+@functools.cache
+def _adapter() -> _Adapter | None:
+    library = sys.modules[NAME]
+    is_usable = is_known(library.__version__) and can_redirect(library.nn.MessagePassing._index_select_safe)
+    return _Adapter() if is_usable else None
+
+
+def new_switch() -> Callable[[bool], None]:
+    adapter = _adapter()
+    return adapter.switch if adapter else _warn
+
+
+def _warn(on: bool) -> None:
+    if on:
+        warn_of_slow_path("PyTorch Geometric", sys.modules[NAME].__version__, "its layers are not fused")

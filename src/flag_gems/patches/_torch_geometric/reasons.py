@@ -1,0 +1,75 @@
+"""Why a layer is not fused, in the words of a report."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...dispatch.counts import Outcome
+from ...fused._thresholds import BY_HAND
+from ...runtime.compat.tensors import PLAIN, has_hooks, is_subclass_like, is_transforming
+
+NAME = "torch_geometric"
+HOOKS = [f"_{stage}_forward_{when}hooks" for stage in ("message", "aggregate") for when in ("pre_", "")]
+
+ODD_FEATURES = "its features are not plain floats, or are being traced. Call it on ordinary tensors."
+ODD_WEIGHTS = f"its weights are not one float for each edge or head. {BY_HAND}"
+ODD_INDEX = "its edges are not a plain tensor on the GPU. Pass a [2, edges] tensor or an EdgeIndex."
+HOOKED = "a hook wants to see its messages. Remove the hooks on its message and its aggregation."
+
+
+def unfused(kind: type, reason: str) -> Outcome:
+    return NAME, f"{kind.__name__} was not fused, because {reason}"
+
+
+def own_method(name: str) -> str:
+    if name == "message":
+        return f"we have no fused kernel for its message(). Try torch.compile on the model. {BY_HAND}"
+    return f"it has its own {name}(). {BY_HAND}"
+
+
+def elsewhere(where: torch.device) -> str:
+    return f"its features are on {where}. Move the model and the graph to the GPU."
+
+
+def other_aggregation(kind: type, known: Iterable[str]) -> str:
+    choices = " or ".join(f"aggr={name.removeprefix('a')!r}" for name in known)
+    return f"it aggregates with {kind.__name__}. We fuse {choices}."
+
+
+def first_replaced(layer: Any, owner: type, names: Iterable[str]) -> str | None:
+    """The first of these methods that is not the owner's."""
+    for name in names:
+        method = getattr(type(layer), name)
+        is_generated = name in ("propagate", "edge_updater") and method.__module__.endswith("_" + name)
+        if name in layer.__dict__ or not (method is getattr(owner, name) or is_generated or _is_pygs(method, name)):
+            return own_method(name)
+    return None
+
+
+def _is_pygs(method: Any, name: str) -> bool:
+    """A class keeps this one if no code could be generated for it."""
+    return name in ("propagate", "edge_updater") and method.__module__ == "torch_geometric.nn.conv.message_passing"
+
+
+def what_watches(layer: Any, hooks: Iterable[str] = HOOKS) -> str | None:
+    if layer.explain or layer.decomposed_layers > 1:
+        return "it is in explain mode, or has decomposed layers. Set explain=False and decomposed_layers=1."
+    aggregations = [layer.aggr_module, *getattr(layer.aggr_module, "aggrs", ())]
+    return HOOKED if any(getattr(layer, name) for name in hooks) or any(map(has_hooks, aggregations)) else None
+
+
+def is_plain(tensor: Any, dtypes: tuple[torch.dtype, ...]) -> bool:
+    is_dense = type(tensor) in PLAIN and tensor.layout == torch.strided and tensor.dtype in dtypes
+    return is_dense and (torch.compiler.is_dynamo_compiling() or not (is_subclass_like(tensor) or _is_traced()))
+
+
+def _is_traced() -> bool:
+    return torch.jit.is_tracing() or is_transforming()
+
+
+def unwrapped(index: Any) -> Any:
+    """The tensor that an EdgeIndex, or a row of one, stands for."""
+    is_wrapped = isinstance(index, Tensor) and type(index).__module__.startswith(NAME)
+    return index.as_tensor() if is_wrapped else index
