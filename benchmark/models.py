@@ -52,6 +52,23 @@ def graph_models():
         pytest.skip(f"this PyTorch Geometric needs an older torch: {error}")
 
 
+def graph_model(kind, width, layers, classes, **options):
+    """`kind` names a model of PyTorch Geometric, or is "GATv2" or "Transformer". Attention has four heads."""
+    library = graph_models()
+    from torch_geometric.nn import TransformerConv
+
+    class Transformer(library.GraphSAGE):
+        def init_conv(self, features, width):
+            return TransformerConv(features, width // 4, heads=4)
+
+    network, settings = {
+        "GAT": (library.GAT, {"heads": 4}),
+        "GATv2": (library.GAT, {"heads": 4, "v2": True}),
+        "Transformer": (Transformer, {}),
+    }.get(kind) or (getattr(library, kind), {})
+    return network(width, width, layers, classes, **settings, **options).to(flag_gems.device)
+
+
 def language_model(kind, vocabulary, width, layers, batch, length, dtype=torch.float32):
     transformers = pytest.importorskip("transformers")
     heads, no_tokens = max(width // 64, 2), {"bos_token_id": None, "eos_token_id": None}
@@ -79,12 +96,12 @@ def compile_without_threads(function, dynamic=False):
 
 
 def graph_network(kind, nodes, edges, width, classes=8):
-    """`kind` names a model of PyTorch Geometric. The number of edges that arrive at a node is skewed.
+    """`kind` is as for `graph_model`. The number of edges that arrive at a node is skewed.
 
     Self-loops and GCN's norm are computed beforehand, so that `torch.compile` sees the model whole.
     """
-    options = {"GCN": {"normalize": False}, "GAT": {"heads": 4, "add_self_loops": False}}.get(kind, {})
-    model = getattr(graph_models(), kind)(width, width, 3, classes, **options).to(flag_gems.device)
+    options = {"normalize": False} if kind == "GCN" else {"add_self_loops": False} if kind.startswith("GAT") else {}
+    model = graph_model(kind, width, 3, classes, **options)
     from torch_geometric.nn.conv.gcn_conv import gcn_norm
     from torch_geometric.utils import coalesce, remove_self_loops, to_torch_csr_tensor
 
@@ -99,14 +116,14 @@ def graph_network(kind, nodes, edges, width, classes=8):
     compiled = functools.cache(lambda: compile_without_threads(model))
     adjacency = functools.cache(lambda: to_torch_csr_tensor(graph.flip(0), weights, (nodes, nodes)))
     forms = {"compiled": lambda: loss(compiled(), graph, weights)}
-    if kind != "GAT":  # which has no sparse product to use
+    if kind in ("GCN", "GraphSAGE"):  # the others have no sparse product to use
         forms["csr"] = lambda: loss(model, adjacency())
     return Task(model, lambda: loss(model, graph, weights), forms=forms)
 
 
 def sampled_network(kind, seeds, edges, width, classes=8):
     """As from a neighbour sampler: seeds come first, edges are grouped by destination, and most nodes are leaves."""
-    model = getattr(graph_models(), kind)(width, width, 2, classes, **{"heads": 4} if kind == "GAT" else {})
+    model = graph_model(kind, width, 2, classes)
     features, labels = randn(2 * edges + seeds, width, dtype=torch.float32), randint(classes, seeds)
 
     def new_batch(edges):

@@ -14,7 +14,7 @@ def with_compiled_form(task, dynamic=True):
     return replace(task, forms={"compiled": models.compile_without_threads(task.loss, dynamic)})
 
 
-@pytest.mark.parametrize("kind", ["GCN", "GraphSAGE", "GAT"])
+@pytest.mark.parametrize("kind", ["GCN", "GraphSAGE", "GATv2"])
 def test_whole_graph(bench, kind):
     run_graph_network(bench, kind, f"{kind} on a whole graph")
 

@@ -72,7 +72,7 @@ def run_graph_network(bench, kind, title, has_forms=True, form=None):
 
 @pytest.mark.parametrize(
     ("kind", "form"),
-    [("GCN", "compiled"), ("GraphSAGE", "compiled"), ("GAT", "compiled"), ("GCN", "csr"), ("GraphSAGE", "csr")],
+    [("GCN", "compiled"), ("GraphSAGE", "compiled"), ("GCN", "csr"), ("GraphSAGE", "csr")],
 )
 def test_graph_network_in_another_form(bench, kind, form):
     """Both sides run the compiled model, or take a CSR adjacency."""
@@ -80,13 +80,15 @@ def test_graph_network_in_another_form(bench, kind, form):
 
 
 @pytest.mark.usefixtures("deterministic_mode")
-@pytest.mark.parametrize("kind", ["GraphSAGE", "GAT"])
-def test_graph_network_in_deterministic_mode(bench, kind):
-    run_graph_network(bench, kind, f"{kind} training, deterministic", has_forms=False)
+def test_graph_network_in_deterministic_mode(bench):
+    run_graph_network(bench, "GraphSAGE", "GraphSAGE training, deterministic", has_forms=False)
 
 
-@pytest.mark.parametrize("kind", ["GraphSAGE", "GAT"])
-def test_sampled_graph_network(bench, kind):
+def test_sampled_graph_network(bench):
+    run_sampled_network(bench, "GraphSAGE")
+
+
+def run_sampled_network(bench, kind):
     def case(dtype, seeds, edges, width):
         task = models.sampled_network(kind, seeds, edges, width)
         return with_new_lengths(task, edges, f"{seeds} seeds, about {edges} edges, width {width}")

@@ -117,7 +117,7 @@ def index_add_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
 def index_reduce_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:
     """`torch.index_reduce`"""
     for reduce in ("amax", "mean"):
-        yield *next(index_add_inputs(shape, dtype, device)), reduce, {"include_self": reduce == "mean"}
+        yield *next(index_add_inputs(shape, dtype, device)), reduce, {"include_self": reduce == "amax"}
 
 
 def index_copy_inputs(shape: Shape, dtype: torch.dtype, device: str) -> Inputs:

@@ -6,11 +6,12 @@ import pytest
 import torch
 
 import flag_gems
-from flag_gems.fused import gather_reduce
+from flag_gems.fused import _thresholds, gather_reduce, graph_attention
 from flag_gems.kernels.sort import choice
 from flag_gems.ops.graph import shared_sorts
 
 from ..accuracy_utils import DEVICE, data, gems_assert_equal, indices
+from . import attention
 from .graphs import assert_as_written_out, graph, written_out
 
 
@@ -43,6 +44,25 @@ def test_an_unchanged_index_is_not_sorted_again():
     order.copy_(order.flip(0))  # as good an order, which a stable sort would undo
     gems_assert_equal(gather_reduce(x, src, dst, size), written_out(x, src, dst, size))
     assert order[0] == len(dst) - 1
+
+
+def test_an_equal_index_in_other_memory_is_not_sorted_again():
+    x, src, dst, size, _ = graph()
+    gather_reduce(x, src, dst.zero_(), size)
+    (first,) = kept()
+    first[1].copy_(first[1].flip(0))
+    gems_assert_equal(gather_reduce(x, src, equal := dst.clone(), size), written_out(x, src, equal, size))
+    gems_assert_equal(gather_reduce(x, src, other := dst + 1, size), written_out(x, src, other, size))
+    assert [found[1, 0].item() for found in kept()] == [len(dst) - 1, len(dst) - 1, 0]
+
+
+def test_attention_on_a_large_graph_shares_its_sorts(monkeypatch):
+    monkeypatch.setattr(_thresholds, "LEAST_SHARED_ATTENTION_EDGES", 30)
+    given = attention.arguments("dot", edges=30)
+    with torch.inference_mode():
+        graph_attention(**given)
+    attention.assert_as_in_float64(graph_attention, attention.written_out, given)
+    assert len(kept()) == 2
 
 
 CHANGES = {

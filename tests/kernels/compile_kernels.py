@@ -159,19 +159,19 @@ def reduce_edges(dtype):
 def walk_segments(dtype):
     index, x = torch.empty(999, dtype=torch.int64), torch.empty(9, 4, 32, dtype=dtype)
     sort, per_edge = torch.empty(2, 999, dtype=torch.int32), torch.empty(999, 4, 32, dtype=dtype)
-    scalars, keep = torch.empty(9, 4, dtype=dtype), torch.empty(999, 4, dtype=dtype)
+    keep = torch.empty(999, 4, dtype=dtype)
     forms = {
-        torch.bfloat16: ((x, x, None, x[0].float(), per_edge, keep), False),
-        torch.float32: ((scalars, scalars, x, None, None, None), False),
-        torch.float64: ((x, x, x, None, per_edge, None), True),
+        torch.bfloat16: ((x, x, None, x[0].float(), None, per_edge, keep), (False, 0.2, None)),
+        torch.float32: ((x, x, None, x[0], x[0], None, None), (False, 0.2, 9)),
+        torch.float64: ((x, x, x, None, None, per_edge, None), (True, 0.2, None)),
     }
-    features, is_dot = forms[dtype]
-    out, saved = attention.attended(*features, index, index, sort, is_dot, 0.2)
-    attention.attention_gradients(out, saved, *features, index, index, sort, sort, is_dot, 0.2, True)
+    features, form = forms[dtype]
+    out, saved, _ = attention.attended(*features, index, index, sort, *form)
+    attention.attention_gradients(out, saved, *features, index, index, sort, sort, *form, True)
     attention.softmax_of(keep, keep if dtype == torch.float32 else None, index, sort, 9)
     reduce = {torch.bfloat16: "max", torch.float32: "mean", torch.float64: "prod"}[dtype]
     ops._segment_reduce_backward(x, x, per_edge, reduce, offsets=index[:10], initial=2)
-    ops.segment_reduce(keep[:, 0], reduce, offsets=index[:10], initial=2)
+    ops.segment_reduce(keep[:, 0], reduce, lengths=index[:9], initial=2)
     extremes = (None,) * 3 if dtype == torch.float32 else (per_edge, x, x)
     shared_gradients(x, 0, index[:, None, None].expand_as(per_edge), *extremes, True, True, True)
 

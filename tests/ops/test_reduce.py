@@ -132,7 +132,8 @@ def test_gradients(reduce):
         result = x.requires_grad_().scatter_reduce(0, index, src.requires_grad_(), reduce, include_self=False)
         return torch.cat(torch.autograd.grad(result.sum(), (x, src)))
 
-    assert_like_native(gradients, data((5, 3)), indices(5, (4, 3)), data((4, 3)))
+    untied = data((5, 3)) + 0.5  # with an extreme, or else PyTorch would give it a share
+    assert_like_native(gradients, untied, indices(5, (4, 3)), data((4, 3)))
 
 
 @pytest.mark.gpu

@@ -1,10 +1,15 @@
 """The gradients of means and extremes by index, where an excluded value takes no share."""
 
+import dataclasses
+
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import flag_gems
+from flag_gems.kernels.common import tiling
+from flag_gems.kernels.scatter import shares
+from flag_gems.runtime.device import hardware
 
 from ..accuracy_utils import ALL_FLOAT_DTYPES, DEVICE, data, gems_assert_equal, indices
 
@@ -56,6 +61,13 @@ def test_forms(form, reduce, include_self):
 def test_dtypes_with_one_side_trained(dtype, trained, reduce):
     name, inp, dim, index, src = FORMS["rows"]()
     check(name, inp.to(dtype), dim, index, src.to(dtype), reduce, True, trained)
+
+
+@every_reduction
+def test_a_band_of_columns_at_a_time(reduce, replan):
+    replan.setattr(shares, "hardware", lambda where: dataclasses.replace(hardware(where), cache_bytes=0))
+    replan.setattr(tiling, "SMALL", 1)
+    check("index_reduce", data((6, 76)), 0, indices(5, (30,)), data((30, 76)), reduce, True)
 
 
 def by_autograd(function, src, **options):

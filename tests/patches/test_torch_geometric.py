@@ -224,7 +224,7 @@ def test_an_edge_index(name, order):
 def test_an_extreme_over_a_sparse_adjacency(aggr, layout):
     from torch_geometric import utils
 
-    (x, edges), layer = graph(), pyg.SAGEConv(WIDTH, WIDTH, aggr=aggr).to(DEVICE, torch.float64)
+    (x, edges), layer = graph(), pyg.GraphConv(WIDTH, WIDTH, aggr=aggr).to(DEVICE, torch.float64)
     edges = utils.coalesce(edges)
     adjacency = getattr(utils, f"to_torch_{layout}_tensor")(edges.flip(0), x.new_ones(edges.shape[1]), NODES)
     expected = results(layer, x, edges)

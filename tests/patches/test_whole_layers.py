@@ -9,6 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 import flag_gems
 from flag_gems.fused import _thresholds
+from flag_gems.kernels.segments import pieces
+from flag_gems.ops.graph import attention
 
 from ..accuracy_utils import DEVICE, indices
 from .test_torch_geometric import NODES, WIDTH, fused_calls, graph, pyg, reason_for, reported, results
@@ -77,6 +79,22 @@ def test_a_sampled_batch(name, count):
     edges[1] %= 3
     layer = Calling(made(name, (WIDTH, 2)), lambda layer, x, *rest: layer((x, x[:3, :2]), *rest))
     assert fused_calls(layer, x, edges[:, :count], *[kind[:count] for kind in kinds]) == 1
+
+
+@pytest.mark.parametrize("name", ATTENTION[:2])
+@pytest.mark.parametrize("way", ["hubs", "second derivative", "without kernels"])
+def test_self_loops_are_added_without_a_wait_for_the_host(name, way, replan):
+    def first_derivative(layer, x, edges):
+        return torch.autograd.grad(layer(x, edges).square().sum(), x, create_graph=True)[0]
+
+    (x, edges), layer = graph(), made(name)
+    edges[1, :12], edges[0, 8:20] = 2, 2
+    replan.setattr(pieces, "MOST_STEPS", 4)
+    replan.setattr(attention, "MOST_COLUMNS", 1 if way == "without kernels" else 99)
+    assert fused_calls(Calling(layer, first_derivative) if way == "second derivative" else layer, x, edges) == 1
+    with flag_gems.use_gems() as gems:
+        layer(x, edges)
+    assert "index" not in gems.report()
 
 
 @pytest.mark.parametrize("size", [None, (NODES, 9)])
@@ -214,10 +232,10 @@ def test_scripting_inside_a_context():
 @pytest.mark.parametrize("name", ATTENTION + RELATIONAL)
 def test_a_compiled_layer_gets_the_same_kernels_without_a_break(name):
     torch.compiler.reset()
-    given, layer = inputs(name), made(name, **{"add_self_loops": False} if name.startswith("GAT") else {})
-    compiled = torch.compile(layer, backend="aot_eager", fullgraph=name != "RGCNConv")
-    expected = results(compiled, *given)
-    torch.compiler.reset()
+    given, layer = inputs(name), made(name)
+    expected = results(layer, *given)
+    if name in ("TransformerConv", "FastRGCNConv"):  # Dynamo then remembers the layer's own `forward`
+        torch.compile(layer, backend="eager")(*given)
     with flag_gems.use_gems() as gems:
         torch.testing.assert_close(results(torch.compile(layer, backend="aot_eager", fullgraph=True), *given), expected)
     assert gems.report()["gather_reduce" if name in RELATIONAL else "graph_attention"]["gems"] == 2

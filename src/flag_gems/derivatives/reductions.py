@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..dispatch import state
 from ..dispatch.own_operators import define
 from ..kernels.common.dtypes import computed_in
 from ..ops._common.checks import FLOATS, INDEX_DTYPES
@@ -91,6 +92,7 @@ class ScatterReduce(torch.autograd.Function):
         if is_in_place:
             ctx.mark_dirty(inp)
         ctx.settings = dim, include_self, src.shape
+        ctx.like = torch.empty_like(inp, device="meta") if is_extreme and ctx.needs_input_grad[0] else None
         ctx.save_for_backward(index, *([src, result, own] if is_extreme else [None] * 3))
         return result
 
@@ -98,9 +100,11 @@ class ScatterReduce(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (index, *saved), (dim, include_self, shape) = ctx.saved_tensors, ctx.settings
         wants_input, _, _, wants_src, *_ = ctx.needs_input_grad
-        is_plain = not (torch.is_grad_enabled() or is_subclass_like(grad) or is_transforming())
-        arguments = grad, dim, _like_source(index, dim, shape), *saved, include_self, wants_input, wants_src
+        is_plain = state.is_on(NAME) and not (torch.is_grad_enabled() or is_subclass_like(grad) or is_transforming())
+        arguments: Any = grad, dim, _like_source(index, dim, shape), *saved, include_self, wants_input, wants_src
         to_input, to_src = (_shared_gradients if is_plain else _written_out)(*arguments)
+        if is_plain and wants_input and not (like := grad if ctx.like is None else ctx.like).is_contiguous():
+            to_input = torch.empty_like(like, device=grad.device).copy_(to_input)  # with the strides of PyTorch's
         return to_input if wants_input else None, None, None, to_src if wants_src else None, *[None] * 4
 
 

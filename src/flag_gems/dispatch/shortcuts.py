@@ -18,4 +18,4 @@ PRODUCTS = (
 define("resorted_edges(Tensor index, SymInt size, Tensor earlier) -> Tensor", planner=edges.resorted_edges)
 # So that they can be steps of a plan.
 define("_shared_sort(Tensor index, SymInt size) -> Tensor", shared_sorts.shared_sort)
-define("_checked_lengths(Tensor lengths, SymInt total) -> Tensor", checked_lengths)
+define("_checked_lengths(Tensor faults, SymInt total) -> Tensor", checked_lengths)

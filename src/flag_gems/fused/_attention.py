@@ -8,9 +8,9 @@ from torch import Tensor
 from ..dispatch.own_operators import define, differentiable
 from ..kernels.common.dtypes import computed_in, rounds
 from ..ops.graph.attention import NAME, attended, attention_gradients, result_dtype
-from ..runtime.compat.tensors import is_transforming
+from ..runtime.compat.tensors import is_subclass_like, is_transforming
 from ..runtime.device import switched_off
-from . import _unfused
+from . import _thresholds, _unfused
 from ._checks import check_edges, require
 from ._differentiable import sorted_edges
 
@@ -49,22 +49,36 @@ def graph_attention(
     return torch.ops.flag_gems.graph_attention.default(*arguments)
 
 
-def decomposition(query: Tensor, key: Tensor, value: Any, src: Tensor, dst: Tensor, *options: Any) -> Tensor:
+def _decomposition(query: Tensor, key: Tensor, value: Any, src: Tensor, dst: Tensor, *options: Any) -> Tensor:
     score, att, edge, negative_slope, dropout = options
     _check(query, key, value, src, dst, score, att, edge)
     if not 0 <= dropout <= 1:
         raise ValueError(f"{NAME}(): dropout probability has to be between 0 and 1, but got {dropout}")
+    factor = int(key.shape[2]) ** -0.5 if score == "dot" else negative_slope
+    return attend(
+        query, key, None if value is key else value, att, None, edge, src, dst, score == "dot", factor, None, dropout
+    )
+
+
+def attend(query: Tensor, key: Tensor, *rest: Any) -> Tensor:
+    """It checks nothing. kernels/segments/attention.py describes the arguments, and `loops` needs an edge."""
+    value, att, query_att, edge, src, dst, is_dot, factor, loops, dropout = rest
     keep = None
     if dropout:  # it draws what dropout on the weights themselves would
-        ones = key.new_ones(src.shape[0], key.shape[1], dtype=result_dtype(query, key, att, edge))
+        ones = key.new_ones(src.shape[0], key.shape[1], dtype=result_dtype(query, key, att, query_att, edge))
         keep = torch.nn.functional.dropout(ones, dropout)
         if rounds(keep.dtype) and dropout < 1:  # or else all weights would be off by the same rounding
             keep = keep.ne(0).float() / (1 - dropout)
-    form = score == "dot", float(int(key.shape[2]) ** -0.5 if score == "dot" else negative_slope)
-    features = query, key, None if value is key else value, att, edge, keep
+    tensors, form = (query, key, value, att, query_att, edge, keep, src, dst), (is_dot, float(factor), loops)
     if is_transforming():  # a custom operator would lose the derivative
-        return _unfused.attended(*features, src, dst, None, *form)[0]
-    return _attended(*features, src, dst, sorted_edges(dst, query.shape[0]), *form)[0]
+        return _unfused.attended(*tensors, dst, *form)[0]
+    return _attended(*tensors, _shared_sort(dst, query), *form)[0]
+
+
+def _shared_sort(index: Tensor, nodes: Tensor) -> Tensor | None:
+    """None leaves the sort to the operator's own plan."""
+    is_shared = is_subclass_like(index) or index.numel() >= _thresholds.LEAST_SHARED_ATTENTION_EDGES
+    return sorted_edges(index, nodes.shape[0]) if is_shared else None
 
 
 def _check(
@@ -91,59 +105,60 @@ def _check(
         require(NAME, score != "dot" or value.shape[1:] == row, message, edge, value)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, _by_dst, is_dot, factor = inputs
-    ctx.form = is_dot, factor
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    tensors, by_dst, ctx.form = inputs[:9], inputs[9], inputs[10:]
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(output[1], *tensors)
+    ctx.save_for_backward(output[1], *tensors, output[2] if by_dst is None else by_dst)
 
 
-def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     if grad is None:
-        return (None,) * 11
-    _, query, key, _, att, _, _, src, dst = saved = ctx.saved_tensors
-    wanted = ctx.needs_input_grad[:5]
+        return (None,) * 13
+    saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[:6]
     if torch.is_grad_enabled() or is_transforming() or switched_off():
-        found = _unfused.attention_gradients(grad, *saved, None, None, *ctx.form, wanted[4])
+        found = _unfused.attention_gradients(grad, *saved, None, *ctx.form, wanted[5])
     else:
-        sorts = sorted_edges(dst, query.shape[0]), sorted_edges(src, key.shape[0])
-        found = _gradients(grad, *saved, *sorts, *ctx.form, wanted[4])
-    found = *found[:3], found[3].sum(0).view(att.shape).to(att.dtype) if wanted[3] else found[3], found[4]
-    return *[gradient if wants else None for gradient, wants in zip(found, wanted, strict=True)], *[None] * 6
+        _, _, key, *_, src, _, _ = saved
+        found = _gradients(grad, *saved, _shared_sort(src, key), *ctx.form, wanted[5])
+    return *[gradient if wants else None for gradient, wants in zip(found, wanted, strict=True)], *[None] * 7
 
 
-def _fake_result(query: Tensor, key: Tensor, value: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
-    dtype, like = result_dtype(query, key, value, *rest[:2]), key if value is None else value
-    out = key.new_empty(query.shape[0], *like.shape[1:], dtype=dtype)
-    return out, key.new_empty(2, *query.shape[:2], dtype=computed_in(dtype))
+def _fake_result(query: Tensor, key: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    value, att, query_att, edge, _, src, _, by_dst, *_ = rest
+    dtype = result_dtype(query, key, value, att, query_att, edge)
+    out = key.new_empty(query.shape[0], *(key if value is None else value).shape[1:], dtype=dtype)
+    saved = key.new_empty(2 if query_att is None else 3, *query.shape[:2], dtype=computed_in(dtype))
+    return out, saved, src.new_empty(2, src.shape[0] if by_dst is None else 0, dtype=torch.int32)
 
 
-def _fake_gradients(grad: Tensor, saved: Tensor, query: Tensor, key: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    value, att, edge, *_, trains_edge = rest
-    likes = query, key, value, None if att is None else key.to(saved.dtype), edge if trains_edge else None
+def _fake_gradients(grad: Tensor, _saved: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    likes = *rest[:5], rest[5] if rest[-1] else None
     return tuple([grad.new_empty(0) if like is None else like.new_empty(like.shape) for like in likes])
 
 
-_INPUTS = "Tensor query, Tensor key, Tensor? value, Tensor? att, Tensor? edge, Tensor? keep, Tensor src, Tensor dst"
+_FEATURES = "Tensor query, Tensor key, Tensor? value, Tensor? att, Tensor? query_att, Tensor? edge"
+_FORM = "bool is_dot, float factor, SymInt? loops"
 _no_grad = define(
-    f"_attended_no_grad({_INPUTS}, Tensor by_dst, bool is_dot, float factor) -> (Tensor, Tensor)",
+    f"_attended_no_grad({_FEATURES}, Tensor? keep, Tensor src, Tensor dst, Tensor? by_dst, {_FORM}) "
+    "-> (Tensor, Tensor, Tensor)",
     _unfused.attended,
     fake=_fake_result,
     planner=attended,
     name=NAME,
 )
 _gradients = define(
-    f"_attention_gradients(Tensor grad, Tensor saved, {_INPUTS}, Tensor by_dst, Tensor by_src, bool is_dot, "
-    "float factor, bool trains_edge) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"_attention_gradients(Tensor grad, Tensor saved, {_FEATURES}, Tensor? keep, Tensor src, Tensor dst, "
+    f"Tensor by_dst, Tensor? by_src, {_FORM}, bool trains_edge) -> ({', '.join(['Tensor'] * 6)})",
     _unfused.attention_gradients,
     fake=_fake_gradients,
     planner=attention_gradients,
     name=NAME,
 )
-_attended = differentiable("GraphAttention", _no_grad, _save, _backward, 5)
+_attended = differentiable("GraphAttention", _no_grad, _save, _backward, 6)
+traced_attend = define(f"_attend({_FEATURES}, Tensor src, Tensor dst, {_FORM}, float dropout) -> Tensor", attend)
 define(
     "graph_attention(Tensor query, Tensor key, Tensor value, Tensor src, Tensor dst, str score, Tensor? att, "
     "Tensor? edge, float negative_slope, float dropout) -> Tensor",
-    decomposition,
+    _decomposition,
 )

@@ -48,53 +48,70 @@ def softmax_of(x: Tensor, grad: Tensor | None, index: Tensor, _by_index: Tensor 
     return (wide * (grad - _sums(wide * grad, index, size).index_select(0, index))).to(x.dtype).contiguous()
 
 
-def attended(*arguments: Any) -> tuple[Tensor, Tensor]:
-    *features, keep, src, dst, _by_dst, is_dot, factor = arguments
-    scores, messages, *_ = _scored(features, src, dst, is_dot, factor)
-    weights, peaks, reciprocals = _softmax(scores, dst, size := features[0].shape[0])
+def attended(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    *features, keep, src, dst, by_dst, is_dot, factor, loops = arguments
+    size, sort = features[0].shape[0], sorted_edges(dst if by_dst is None else dst[:0], features[0].shape[0])
+    src, dst, scores, messages, *_ = _scored(features, src, dst, is_dot, factor, loops)
+    weights, *saved = _softmax(scores, dst, size)
     out = _sums((weights if keep is None else weights * keep)[..., None] * messages, dst, size)
-    return out.to(result_dtype(*features)), torch.stack([peaks, reciprocals]).detach()
+    saved += [] if features[4] is None else [(features[0].to(scores.dtype) * features[4]).sum(-1)]
+    return out.to(result_dtype(*features)), torch.stack(saved).detach(), sort
 
 
 def attention_gradients(grad: Tensor, _saved: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     """They are differentiable, since the weights are computed again."""
-    *features, keep, src, dst, _by_dst, _by_src, is_dot, factor, trains_edge = arguments
-    query, key, value, att, edge = features
-    scores, messages, columns, by_query, by_key = _scored(features, src, dst, is_dot, factor)
+    *features, keep, src, dst, _by_dst, _by_src, is_dot, factor, loops, trains_edge = arguments
+    query, key, value, att, query_att, edge = features
+    src, dst, scores, messages, *slopes = _scored(features, src, dst, is_dot, factor, loops)
     weights, to_messages = _softmax(scores, dst, query.shape[0])[0], grad.index_select(0, dst).to(scores.dtype)
     to_messages = to_messages if keep is None else to_messages * keep[..., None]
     to_scores = softmax_of(weights, (to_messages * messages).sum(-1), dst, None, query.shape[0])[..., None]
-    by_query, by_key, columns = (item.where(weights[..., None] != 0, 0) for item in (by_query, by_key, columns))
-    to_keys, to_values = to_scores * by_key, weights[..., None] * to_messages
-
-    def like(tensor: Tensor | None, terms: Tensor, index: Tensor | None) -> Tensor:
-        if tensor is None:
-            return grad.new_empty(0)
-        summed = terms if index is None else _sums(terms, index, tensor.shape[0])
-        return summed.reshape(tensor.shape).to(tensor.dtype).contiguous()
-
-    return (
-        like(query, to_scores * by_query, dst),
-        like(key, to_keys + to_values if value is None else to_keys, src),
-        like(value, to_values, src),
-        grad.new_empty(0) if att is None else _sums(to_scores * columns, src, key.shape[0]),
-        like(edge if trains_edge else None, to_keys + to_values if is_dot else to_keys, None),
+    to_queries, to_keys, to_att, to_query_att, to_edge = (
+        to_scores * by.where(weights[..., None] != 0, 0) for by in slopes
+    )
+    to_values = weights[..., None] * to_messages
+    found = (
+        _sums(to_queries, dst, query.shape[0]),
+        _sums(to_keys + to_values if value is None else to_keys, src, key.shape[0]),
+        _sums(to_values, src, key.shape[0]),
+        to_att.sum(0),
+        to_query_att.sum(0),
+        to_edge + to_values if is_dot and edge is not None else to_edge,
+    )
+    likes = query, key, value, att, query_att, edge if trains_edge else None
+    return tuple(
+        grad.new_empty(0) if like is None else total.reshape(like.shape).to(like.dtype).contiguous()
+        for total, like in zip(found, likes, strict=True)
     )
 
 
-def _scored(features: Any, src: Tensor, dst: Tensor, is_dot: bool, factor: float) -> tuple[Tensor, ...]:
-    """Each edge's score and message, the terms of that score before `att`, and its derivatives by query and by key."""
+def _scored(
+    features: Any, src: Tensor, dst: Tensor, is_dot: bool, factor: float, loops: int | None
+) -> tuple[Tensor, ...]:
+    """Each edge's ends, score and message, and the score's derivatives by query, key, `att`, `query_att` and edge."""
+    if loops is not None:
+        is_loop, nodes = src == dst, torch.arange(loops, device=src.device)
+        _, _, scores, *rest = _scored(
+            features, src := torch.cat([src, nodes]), dst := torch.cat([dst, nodes]), is_dot, factor, None
+        )
+        return src, dst, scores.masked_fill(torch.cat([is_loop, is_loop.new_zeros(loops)])[:, None], -torch.inf), *rest
     dtype = computed_in(result_dtype(*features))
-    query, key, value, att, edge = (item if item is None else item.to(dtype) for item in features)
+    query, key, value, att, query_att, edge = (item if item is None else item.to(dtype) for item in features)
     queries, keys = torch.atleast_3d(query).index_select(0, dst), torch.atleast_3d(key).index_select(0, src)
-    messages = keys if value is None else value.index_select(0, src)
-    if edge is not None:
-        keys, messages = keys + torch.atleast_3d(edge), messages + edge if is_dot else messages
+    messages, edge = (
+        keys if value is None else value.index_select(0, src),
+        0 if edge is None else torch.atleast_3d(edge),
+    )
     if is_dot:
-        return (queries * keys).sum(-1) * factor, messages, keys, keys * factor, queries * factor
-    slopes = torch.full_like(keys, factor).masked_fill(queries + keys > 0, 1)
-    columns, att = (queries + keys) * slopes, 1 if att is None else att
-    return (columns * att).sum(-1), messages, columns, slopes * att, slopes * att
+        by_query, by_key = (keys + edge) * factor, queries * factor
+        return src, dst, (queries * by_query).sum(-1), messages + edge, by_query, by_key, keys, keys, by_key
+    inner = edge + (queries + keys if query_att is None else (queries * query_att + keys * att).sum(-1, keepdim=True))
+    slopes = torch.full_like(inner, factor).masked_fill(inner > 0, 1)
+    if query_att is not None:
+        by_features = slopes * query_att, slopes * att, slopes * keys, slopes * queries
+        return src, dst, (inner * slopes).sum(-1), messages, *by_features, slopes
+    by_inner = slopes if att is None else slopes * att
+    return src, dst, (inner * by_inner).sum(-1), messages, by_inner, by_inner, inner * slopes, keys, by_inner
 
 
 def _softmax(scores: Tensor, index: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:

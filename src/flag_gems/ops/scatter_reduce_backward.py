@@ -5,7 +5,7 @@ from typing import Any
 
 from ..kernels.scatter.shares import plan_shares
 from ..runtime.executor import planner
-from ..runtime.operand import VECTOR_BYTES, Operand, alignment_of
+from ..runtime.operand import VECTOR_BYTES, Operand, alignment_of, strides_like
 from ..runtime.tracing import as_contiguous, copied, filled, new, zeroed
 from ._common.checks import check_operands, wraps_negatives
 from ._common.elements import access_elements
@@ -22,11 +22,11 @@ def shared_gradients(grad: Operand, dim: int, index: Operand, src: Any, *rest: A
     extremes, own, includes_own, wants_input, wants_src = rest
     check_operands(NAME, grad, index, src, extremes, own)
     to_input = new(grad.shape if wants_input else (0,), grad.dtype, grad.device)
-    strides = src.strides if wants_src and src and src.is_dense else None
+    strides = strides_like(src.shape, list(zip(src.strides))) if wants_src and src else None
     to_src = new(index.shape if wants_src else (0,), grad.dtype, grad.device, strides)
     if not grad.numel:
         return to_input, zeroed(to_src)
-    if wants_src and not strides:  # kernels need one layout for both, and can work in place
+    if wants_src and not (src and src.is_dense):  # kernels need one layout for both, and can work in place
         src = filled(to_src, src) if src else to_src
     tables: Any = tuple([table and _aligned(table) for table in (grad, extremes, own)])
     access = access_elements(tables[0], dim, index, src or index._replace(pointer=tables[0].pointer))

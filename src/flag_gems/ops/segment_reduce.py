@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from ..kernels.common.dtypes import computed_in
+from ..kernels.segments.lengths import plan_offsets
 from ..kernels.segments.pieces import Segments
 from ..kernels.segments.reduce import Terms, divide_work, plan_totals
 from ..kernels.segments.spread import plan_spread
 from ..runtime.executor import planner
 from ..runtime.fallback import UnsupportedError, final, rejected
-from ..runtime.operand import Buffer, Operand, Pointer
+from ..runtime.operand import Operand
 from ..runtime.plan import Int64
 from ..runtime.scalars import Number
 from ..runtime.tracing import as_contiguous, invoke, new, scalar_bits, zeroed
@@ -60,13 +61,14 @@ def _segment_reduce_backward(
     return to_data
 
 
-def checked_lengths(lengths: Tensor, total: int) -> Tensor:
+def checked_lengths(faults: Tensor, total: int) -> Tensor:
     """The host waits here, as it does in PyTorch, so that a mistake is an ordinary exception."""
-    if not lengths.numel() or (lengths.lt(0).any() | lengths.sum(-1).ne(total).any()):
-        if lengths.min() < 0:
-            raise RuntimeError(f"{NAME}(): lengths contains negative value!")
+    is_negative, has_other_sum = faults.tolist()
+    if is_negative:
+        raise RuntimeError(f"{NAME}(): lengths contains negative value!")
+    if has_other_sum:
         raise RuntimeError(f"{NAME}(): Expected all rows of lengths along axis to sum to data.size(axis), {total}")
-    return lengths.new_empty(0)
+    return faults.new_empty(0)
 
 
 @planner
@@ -76,11 +78,10 @@ def _reduce(data: Operand, reduce: str, lengths: Any, indices: Any, offsets: Any
         raise rejected(f"{NAME}(): indices based reduction is not supported yet.")
     shape = _shape_of_result(data, reduce, lengths, offsets, wrap_dim(axis, data))
     bits = _bits_of(initial, data.dtype)
-    if not (offsets or unsafe):
-        invoke(torch.ops.flag_gems._checked_lengths.default, lengths, data.shape[len(lengths.shape) - 1])
-    out = new(shape, data.dtype, data.device)
+    if not (offsets or unsafe or lengths.numel):
+        raise rejected(f"{NAME}(): lengths must not be empty, unless the call is unsafe")
+    out, (segments, width) = new(shape, data.dtype, data.device), _segments(data, lengths, offsets, not unsafe)
     if out.numel:
-        segments, width = _segments(data, lengths, offsets)
         terms = Terms(as_contiguous(data).pointer, None, None, REDUCTIONS[reduce])
         plan_totals(divide_work(segments, terms, width), (out.pointer,), bits)
     return out
@@ -125,16 +126,16 @@ def _shape_of_result(data: Operand, reduce: str, lengths: Any, offsets: Any, axi
     return (*data.shape[:last], rows, *data.shape[last + 1 :])
 
 
-def _segments(data: Operand, lengths: Any, offsets: Any) -> tuple[Segments, int]:
+def _segments(data: Operand, lengths: Any, offsets: Any, checks_lengths: bool = False) -> tuple[Segments, int]:
     """And the width of their rows."""
     *batch, rows = (offsets or lengths).shape
     if offsets:
         pointer, rows = as_contiguous(offsets).pointer, rows - 1
     else:
-        ends = invoke(torch.ops.aten.cumsum.default, as_contiguous(lengths), -1)
-        pointer = Pointer(
-            Buffer(invoke(torch.ops.aten.constant_pad_nd.default, ends, [1, 0]), data.device), torch.int64
-        )
+        faults = zeroed(new((2,), torch.int32, data.device)) if checks_lengths else None
+        pointer = plan_offsets(lengths, data.shape[len(batch)], faults)
+        if faults:
+            invoke(torch.ops.flag_gems._checked_lengths.default, faults, data.shape[len(batch)])
     return Segments(pointer, math.prod(batch), rows, data.shape[len(batch)]), math.prod(data.shape[len(batch) + 1 :])
 
 

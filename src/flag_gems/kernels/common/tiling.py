@@ -99,11 +99,13 @@ def launch_tiled(kernel: Any, tiles: Tiles, access: Access, /, **arguments: Any)
     launch(kernel, tiles.programs, max_offset=access.max_offset, num_warps=warps, tiles=tiles, **arguments)
 
 
-def tile(access: Access, steps: int = STEPS, reads: bool = False, strip: int = 0, lines: int = 1) -> Tiles:
+def tile(
+    access: Access, steps: int = STEPS, reads: bool = False, strip: int = 0, lines: int = 1, band: int = 0
+) -> Tiles:
     """The table is written, unless the kernel `reads` it.
 
     Where each column has its own indices, `strip` columns are finished before the next, unless that is 0. Where each
-    line has, `lines` are worked on at once.
+    line has, `lines` are worked on at once. Where columns share an index, `band` of them are finished before the next.
     """
     card, axes = hardware(access.table.device), walking_order(access)
     vector = vectorize(access, axes)
@@ -112,6 +114,8 @@ def tile(access: Access, steps: int = STEPS, reads: bool = False, strip: int = 0
     patch = _choose_patch(access, axes, reads, strip, lines, steps * THREADS) if is_large and vector == 1 else None
     if is_large and reads:
         patch = _patch_of_long_rows(access, axes, vector) or patch
+    if is_large and band >= vector and len(axes) > 1 and axes[0].is_column and 2 * band <= axes[0].size * vector:
+        patch = ((0, band // vector), (1, axes[1].size)) if not axes[1].table else patch
     rereads = reads and is_large and axes[-1].is_column
     axes = _padded(access, axes)
 

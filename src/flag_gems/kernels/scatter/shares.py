@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ...runtime.device import hardware
 from ...runtime.operand import Operand, Pointer
 from ...runtime.plan import Int64
 from ...runtime.sizes import ceil_div
@@ -24,6 +25,7 @@ from .write import plan_write
 
 BLOCK = tl.constexpr(1024)
 STEPS = 2
+BAND_BYTES = 128  # of each row at a time, where the tables would not stay cached whole
 
 
 class Destinations(NamedTuple):
@@ -54,7 +56,8 @@ def plan_shares(
         grad.pointer, extremes and extremes.pointer, own and own.pointer, counts.pointer, width, includes_own
     )
     arguments: dict[str, Any] = {"launch_pdl": True, "ends": ends, "terms": access.values}
-    tiles = tile(access, STEPS, reads=True)
+    is_cached = 2 * grad.span_bytes <= hardware(grad.device).cache_bytes
+    tiles = tile(access, STEPS, reads=True, band=0 if is_cached else BAND_BYTES // grad.dtype.itemsize)
     if extremes:
         launch_tiled(gems_share_gradient_kernel, tiles, access, out=None, **arguments)
     else:
@@ -62,8 +65,8 @@ def plan_shares(
     if to_terms:
         launch_tiled(gems_share_gradient_kernel, tiles, access, out=to_terms, **arguments)
     if to_own:
-        programs, flat = ceil_div(grad.numel, BLOCK.value), {"out": to_own, "ends": ends, "length": grad.numel}
-        launch(gems_own_share_kernel, programs, max_offset=grad.numel, launch_pdl=True, **flat)
+        arguments = {"out": to_own, "ends": ends, "length": grad.numel, "launch_pdl": True}
+        launch(gems_own_share_kernel, ceil_div(grad.numel, BLOCK.value), max_offset=grad.numel, **arguments)
 
 
 def _counting(access: Access, counts: Operand, width: int) -> Access:

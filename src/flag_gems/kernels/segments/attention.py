@@ -24,20 +24,26 @@ from .totals import finite_peak, joined, no_totals, reciprocal
 MOST_LANES, MOST_PARTS = 1024, 8
 MOST_COLUMNS = MOST_LANES * MOST_PARTS  # of a head, which a program holds whole
 UNROLL = 4
+LEAST_HEAD_BYTES = 128  # for one head of all nodes to be taken at a time, where all heads would not stay cached
 ELEMENTS = 4  # of a head for each thread, unless a vector has more
 
 
 class Inputs(NamedTuple):
-    """All are contiguous. The score of an edge is factor * query · (key + edge) if IS_DOT, and the edge's features are
-    then added to its value too. Otherwise it is att · leaky_relu(query + key + edge, factor)."""
+    """All are contiguous. If IS_DOT, an edge's score is factor * query · (key + edge), and `edge` is added to the
+    value too. Otherwise the score is att · leaky_relu(query + key + edge, factor).
+
+    With `query_att`, it is a GAT's whole score: leaky_relu(query_att · query + att · key + edge, factor).
+    """
 
     query: Pointer
     key: Pointer
     value: Pointer | None  # unless it is the key
     att: Pointer | None  # unless it is 1
+    query_att: Pointer | None
     edge: Pointer | None
     keep: Pointer | None  # [edges, heads], by which dropout scales the weights
     factor: Int64
+    loops: int | None  # this many nodes have one self-loop, in place of those among the edges
     IS_DOT: bool
 
 
@@ -64,6 +70,7 @@ class Softmax(NamedTuple):
 
     peaks: Pointer
     reciprocals: Pointer  # of the sums
+    queries: Pointer | None  # query_att · query
     means: Pointer | None = None  # of the gradients to the weights, as the softmax weighs them
 
 
@@ -82,23 +89,28 @@ def plan_attention(
     grad: Pointer | None,
     rows: int,
 ) -> None:
-    """The `results` of "forward" are (out,), of "by_dst" (to_query,), and of "by_src" the gradients to the key, the
-    value, `att` (for each source) and the edge features. No matrix has more than `rows` rows."""
+    """The `results` of "forward" are (out,), of "by_dst" the gradients to the query and `query_att`, and of "by_src"
+    those to the key, the value, `att` and the edge features. Each node has its own term of those to the `att`s.
+
+    No matrix has more than `rows` rows.
+    """
     (inputs, shapes, softmax), (segments, neighbours) = given, edges
     scalars, keys, values = shapes
     blocks = {
         "forward": (scalars, scalars, values),
         "by_dst": (scalars, keys, keys),
-        "by_src": (keys, values, keys) if inputs.att else (keys, values),
+        "by_src": (keys, values, keys) if inputs.att and not inputs.query_att else (keys, values),
     }[job]
     lanes, warp = values.LANES, hardware(inputs.key.buffer.device).warp_size
     cuts = cut(segments, scalars.width * lanes)
+    head_bytes, cached = values.columns * inputs.key.dtype.itemsize, hardware(inputs.key.buffer.device).cache_bytes
+    is_by_head = head_bytes >= LEAST_HEAD_BYTES and 2 * rows * scalars.width * head_bytes > cached
     dtype: torch.dtype = softmax.peaks.dtype
     launch_walk(
         gems_graph_attention_kernel,
         cuts,
-        Walk(scalars.width, blocks, max(warp // lanes, 1), lanes),
-        merging(scalars.width, blocks),
+        Walk(scalars.width, blocks, max(warp // lanes, 1), lanes, BY_PART=is_by_head),
+        merging(scalars.width, blocks, lanes),
         dtype,
         num_warps=max(lanes // warp, 1),
         max_offset=maximum(rows * maximum(keys.width, values.width), (segments.length + 2 * cuts.size) * scalars.width),
@@ -143,18 +155,25 @@ def gems_graph_attention_kernel(
     else:
         at, span, _count, chunk, has_chunks = find_piece(cuts, walk, OPERATOR)
         totals, scale = no_totals(walk.UNITS * walk.LANES, walk.blocks, DTYPE, RULES), _scale(inputs, shapes, at, DTYPE)
-        own = _end(inputs, shapes, softmax, grad, at, JOB, JOB == "by_src")
-        for step in range(0, tl.max(span[1] - span[0]), UNROLL):
+        own = _end(inputs, shapes, softmax, grad, at, scale, JOB, JOB == "by_src")
+        if JOB == "forward" and softmax.queries is not None:
+            store_block(softmax.queries, at, shapes.of_scalars, own[0])
+        has_loop = False
+        if inputs.loops is not None:  # a node's first piece takes it, after its edges
+            has_loop = at[2] & (at[0] < inputs.loops) & (span[0] == tl.load(cuts.segments.offsets + at[0]))
+        for step in range(0, tl.max(span[1] - span[0] + has_loop), UNROLL):
             # All loads come first, and those of one kind together, so that they wait together.
             places = ()  # type: tl.tuple
             for ahead in tl.static_range(UNROLL):
                 place = span[0] + step + ahead
                 other = tl.load(neighbours.via + place, mask=place < span[1], other=-1).to(place.dtype)
+                if inputs.loops is not None:
+                    other = tl.where(has_loop & (place == span[1]), at[0], tl.where(other == at[0], -1, other))
                 number = tl.load(neighbours.order + place, mask=place < span[1], other=0).to(place.dtype)
                 places += (((other, at[1], other >= 0), (number, at[1], other >= 0)),)
             loaded = ()  # type: tl.tuple
             for ahead in tl.static_range(UNROLL):
-                far = _end(inputs, shapes, softmax, grad, places[ahead][0], JOB, JOB != "by_src")
+                far = _end(inputs, shapes, softmax, grad, places[ahead][0], scale, JOB, JOB != "by_src")
                 loaded += ((far, _edge(inputs, shapes, places[ahead][1], DTYPE)),)
             for ahead in tl.static_range(UNROLL):
                 far, edge = loaded[ahead]
@@ -169,8 +188,10 @@ def gems_graph_attention_kernel(
 
 @triton.jit
 def _scale(inputs: tl.tuple, shapes: tl.tuple, at: tl.tuple, DTYPE: tl.constexpr) -> tl.tensor:
-    """What multiplies each column's term of a score."""
-    if inputs.att is not None:
+    """What multiplies each column's term of a score, or with `query_att`, each column of a key."""
+    if inputs.query_att is not None:
+        scale = load_block(inputs.att, (0, at[1], at[2]), shapes.of_values, DTYPE)
+    elif inputs.att is not None:
         scale = load_block(inputs.att, (0, at[1], at[2]), shapes.of_keys, DTYPE)
     else:
         scale = from_bits(inputs.factor, DTYPE) if inputs.IS_DOT else tl.full([], 1, DTYPE)
@@ -184,19 +205,34 @@ def _end(
     softmax: tl.tuple,
     grad: tl.tensor,
     at: tl.tuple,
+    scale: tl.tensor,
     JOB: tl.constexpr,
     IS_SOURCE: tl.constexpr,
 ) -> tl.tuple:
     """A source's key and value, or as much as the job needs of a destination's query, gradient and `Softmax`."""
     DTYPE: tl.constexpr = softmax.peaks.dtype.element_ty
-    first = load_block(inputs.key if IS_SOURCE else inputs.query, at, shapes.of_keys, DTYPE)
-    found = (first,)
+    if inputs.query_att is None:
+        first = load_block(inputs.key if IS_SOURCE else inputs.query, at, shapes.of_keys, DTYPE)
+        value = first
+    elif IS_SOURCE:
+        value = load_block(inputs.key, at, shapes.of_values, DTYPE)
+        first = sum_block(value * scale, shapes.of_values)
+    elif JOB == "forward":
+        att = load_block(inputs.query_att, (0, at[1], at[2]), shapes.of_values, DTYPE)
+        first = sum_block(load_block(inputs.query, at, shapes.of_values, DTYPE) * att, shapes.of_values)
+    else:
+        first = load_block(softmax.queries, at, shapes.of_scalars, DTYPE)
+    found = (first,)  # type: tl.tuple
     if IS_SOURCE:
-        found += (first if inputs.value is None else load_block(inputs.value, at, shapes.of_values, DTYPE),)
+        found += (value if inputs.value is None else load_block(inputs.value, at, shapes.of_values, DTYPE),)
     elif JOB != "forward":
-        found += (load_block(grad, at, shapes.of_values, DTYPE),)
-        for k in tl.static_range(3 if JOB == "by_src" else 2):
-            found += (load_block(softmax[k], at, shapes.of_scalars, DTYPE),)
+        found += (
+            load_block(grad, at, shapes.of_values, DTYPE),
+            load_block(softmax.peaks, at, shapes.of_scalars, DTYPE),
+        )
+        found += (load_block(softmax.reciprocals, at, shapes.of_scalars, DTYPE),)
+        if JOB == "by_src":
+            found += (load_block(softmax.means, at, shapes.of_scalars, DTYPE),)
     return found
 
 
@@ -222,6 +258,8 @@ def _terms(
     """What one edge adds to each of the totals."""
     source, target = ends
     key, value, query, keep, live = source[0], source[1], target[0], edge[1], at[2][:, None]
+    if inputs.query_att is not None:  # it has gone into the key
+        scale = 1
     if inputs.edge is not None:
         key += edge[0]
         if inputs.IS_DOT:
@@ -266,12 +304,26 @@ def _finish(
         store_block(softmax.peaks, at, shapes.of_scalars, finite_peak(totals[0]))
         store_block(softmax.reciprocals, at, shapes.of_scalars, reciprocal(totals[1]))
     elif JOB == "by_dst":
-        to_query = (totals[1] - totals[0] * totals[2]) * _scale(inputs, shapes, at, totals[0].dtype)
-        store_block(results[0], at, shapes.of_keys, to_query)
+        to_query = totals[1] - totals[0] * totals[2]
         store_block(softmax.means, at, shapes.of_scalars, totals[0])
+        if inputs.query_att is None:
+            store_block(results[0], at, shapes.of_keys, to_query * _scale(inputs, shapes, at, to_query.dtype))
+        else:
+            _unproject((results[0], results[1]), (inputs.query, inputs.query_att), at, shapes.of_values, to_query, 0)
+    elif inputs.query_att is not None:
+        _unproject((results[0], results[2]), (inputs.key, inputs.att), at, shapes.of_values, totals[0], totals[1])
     else:
         store_block(results[0], at, shapes.of_keys, totals[0] + totals[1] if inputs.value is None else totals[0])
         if inputs.value is not None:
             store_block(results[1], at, shapes.of_values, totals[1])
         if inputs.att is not None:
             store_block(results[2], at, shapes.of_keys, totals[2])
+
+
+@triton.jit
+def _unproject(
+    results: tl.tuple, factors: tl.tuple, at: tl.tuple, block: tl.tuple, grad: tl.tensor, more: tl.tensor
+) -> None:
+    """The gradients of features · att to both factors. That to the features gains `more`."""
+    store_block(results[0], at, block, grad * load_block(factors[1], (0, at[1], at[2]), block, grad.dtype) + more)
+    store_block(results[1], at, block, grad * load_block(factors[0], at, block, grad.dtype))

@@ -1,8 +1,8 @@
 """Cuts long segments into pieces, so that a hub does not keep the card waiting. The host learns no length.
 
-A short segment is walked whole. The list is also cut into equal chunks, and a chunk that starts inside a long segment
-takes its own part of that; the first such chunk takes what lies before it too. Chunks leave their totals in the
-workspace. A second launch of the same kernel then merges them, in an order that the offsets alone decide.
+A short segment is walked whole. The list is also cut into equal chunks, and the chunks that start inside a long segment
+share it equally. They leave their totals in the workspace. A second launch of the same kernel then merges those, in an
+order that the offsets alone decide.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ import triton.language as tl
 
 from ...runtime.device import hardware
 from ...runtime.operand import Pointer
-from ...runtime.sizes import ceil_div, floor_pow2, less, maximum, minimum, where
+from ...runtime.sizes import ceil_div, floor_pow2, isqrt, maximum, minimum
 from ...runtime.tracing import launch, workspace
 from ..common.pdl import follow_primary
 from ..common.search import count_below
@@ -45,9 +45,10 @@ class Cuts(NamedTuple):
     top: int  # for `count_below`
     owners: Pointer | None = None  # for each chunk, the segment whose first piece it takes, or -1
 
-    def programs(self, parts: int, units: int) -> int:
-        batches, rows = self.segments.batches, self.segments.rows
-        return ceil_div(batches * self.chunks * parts, units) + ceil_div(batches * rows * parts, units)
+    def programs(self, walk: "Walk") -> int:
+        turns, parts = (walk.parts, 1) if walk.BY_PART else (1, walk.parts)
+        counts = self.chunks, self.segments.rows
+        return turns * sum([ceil_div(self.segments.batches * count * parts, walk.UNITS) for count in counts])
 
 
 class Walk(NamedTuple):
@@ -58,18 +59,20 @@ class Walk(NamedTuple):
     UNITS: int  # of a program; in a merge, the chunks of a step
     LANES: int  # threads of a unit
     MERGES: bool = False
+    BY_PART: bool = False  # whether one part of all rows is finished before the next, so that it stays cached
 
 
 def cut(segments: Segments, threads_a_place: int, depth: int = 1) -> Cuts:
     """`depth` threads share the steps of a walk."""
     busy, threads = BUSY_THREADS * hardware(segments.offsets.buffer.device).sms, segments.batches * threads_a_place
-    steps = minimum(maximum(floor_pow2(segments.length * threads // busy), FEWEST_STEPS), MOST_STEPS)
-    size = depth * where(less(segments.rows * threads * depth, busy), steps, MOST_STEPS)
+    to_fill_the_card = segments.length * threads // busy
+    to_match_the_merge = isqrt(segments.length // (segments.rows * depth))
+    steps = minimum(maximum(floor_pow2(maximum(to_fill_the_card, to_match_the_merge)), FEWEST_STEPS), MOST_STEPS)
+    size = depth * steps
     return Cuts(segments, size, ceil_div(segments.length, size), floor_pow2(segments.rows))
 
 
-def merging(parts: int, blocks: Sequence[Block]) -> Walk:
-    lanes = max(block.LANES for block in blocks)
+def merging(parts: int, blocks: Sequence[Block], lanes: int) -> Walk:
     chunks = MERGED_ELEMENTS // (lanes * max(block.elements for block in blocks))
     return Walk(parts, tuple(blocks), min(max(chunks, 1), MOST_MERGED_CHUNKS), lanes, True)
 
@@ -82,7 +85,7 @@ def launch_walk(
     cuts = cuts._replace(owners=workspace(chunks, torch.int64, device))
     partials = tuple([workspace(chunks * block.width, dtype, device) for block in walk.blocks])
     arguments |= {"launch_pdl": True, "cuts": cuts, "partials": partials}
-    launch(kernel, cuts.programs(walk.parts, walk.UNITS), num_warps=num_warps, walk=walk, **arguments)
+    launch(kernel, cuts.programs(walk), num_warps=num_warps, walk=walk, **arguments)
     merges = ceil_div(chunks, CHUNKS_A_MERGE.value) * merge.parts
     launch(kernel, merges, num_warps=max(num_warps, 4), walk=merge, **arguments)
 
@@ -115,11 +118,15 @@ def find_piece(cuts: tl.tuple, walk: tl.tuple, OPERATOR: tl.constexpr) -> tl.tup
     chunk, and whether the program has chunks and not whole segments.
     """
     offsets, batches, rows, length = cuts.segments[0], cuts.segments[1], cuts.segments[2], cuts.segments[3]
-    first_programs = tl.cdiv(batches * cuts.chunks * walk.parts, walk.UNITS)
-    has_chunks = tl.program_id(0) < first_programs
-    program = tl.program_id(0) - tl.where(has_chunks, 0, first_programs)
+    program, parts, first_part = tl.program_id(0), walk.parts, 0
+    if walk.BY_PART:
+        programs = tl.cdiv(batches * cuts.chunks, walk.UNITS) + tl.cdiv(batches * rows, walk.UNITS)
+        program, parts, first_part = program % programs, 1, program // programs
+    first_programs = tl.cdiv(batches * cuts.chunks * parts, walk.UNITS)
+    has_chunks = program < first_programs
+    program -= tl.where(has_chunks, 0, first_programs)
     unit = program * walk.UNITS + tl.arange(0, walk.UNITS * walk.LANES) // walk.LANES
-    item, part, each = unit // walk.parts, unit % walk.parts, tl.where(has_chunks, cuts.chunks, rows)
+    item, part, each = unit // parts, first_part + unit % parts, tl.where(has_chunks, cuts.chunks, rows)
     exists, batch, row = item < batches * each, tl.minimum(item // each, batches - 1), item % each
     place = row * cuts.size
     offsets += batch * (rows + 1)
@@ -137,10 +144,11 @@ def find_piece(cuts: tl.tuple, walk: tl.tuple, OPERATOR: tl.constexpr) -> tl.tup
     live = exists & is_valid & ((count > cuts.size) == has_chunks)
     if has_chunks:
         live &= (start <= place) & (place < stop)
-        is_first = place - cuts.size < start
-        start, stop = tl.where(is_first, start, place), tl.minimum(place + cuts.size, stop)
+        piece = tl.where(live, place - start, 0) // cuts.size
+        share = tl.cdiv(count, tl.maximum(tl.cdiv(stop, cuts.size) - tl.cdiv(start, cuts.size), 1))
+        start, stop = start + piece * share, tl.minimum(start + (piece + 1) * share, stop)
         if cuts.owners is not None:
-            tl.store(cuts.owners + item, tl.where(live & is_first, row, -1), mask=exists & (part == 0))
+            tl.store(cuts.owners + item, tl.where(live & (piece == 0), row, -1), mask=exists & (part == 0))
     start, stop = batch * length + start, batch * length + tl.where(live, stop, start)
     return (row, part, live), (start, stop), count, item, has_chunks
 

@@ -11,7 +11,9 @@ from ...runtime.device import hardware
 from ...runtime.operand import Operand, Pointer
 from ...runtime.plan import Int64
 from ...runtime.sizes import ceil_div, ceil_pow2, maximum, minimum
+from ...runtime.tracing import invoke, new, workspace
 from ..common.access import widest_vector
+from ..common.columns import parts_for
 from ..common.dtypes import computed_in, from_bits
 from ..common.pdl import follow_primary
 from ..common.reductions import combine, divide
@@ -20,11 +22,13 @@ from .blocks import Block, Split, load_block
 from .pieces import CHUNKS_A_MERGE, Cuts, Segments, Walk, cut, find_piece, launch_walk, leave, merged, merging, owner_at
 from .totals import collapsed, joined, no_totals
 
-THREADS, UNROLL = 128, 8
+UNROLL = 8
+WARPS = 1  # with more, all wait for the longest segment of any, which took up to 40% longer
+THREAD_BYTES = 16
 MERGED_COLUMNS = 128
 LEAST_SHARED_LENGTH = 8  # the mean length of segments from which several threads share one of narrow rows
 
-# What each job adds up. spread.py turns the last four into gradients, or into a softmax.
+# What each job adds up. The last four serve spread.py and softmax.py.
 RULES = {
     "sum": ("add",),
     "mean": ("add",),
@@ -65,22 +69,41 @@ def divide_work(segments: Segments, terms: Terms, width: int, *also_read: Operan
         lanes = int(ceil_pow2(parts))
         depth = SECTOR_BYTES // (lanes * vector * itemsize)
         terms, parts = terms._replace(DEPTH=depth, LANES=lanes), lanes * depth
-    walk = Walk(parts, (Block(width, vector, 1, Split(vector, 1)),) * len(RULES[terms.JOB]), THREADS, 1)
+    split = Split(vector, 1 if depth > 1 else parts_for(parts, vector * itemsize, THREAD_BYTES))
+    columns, parts = split.vector * split.parts, ceil_div(parts, split.parts)
+    threads = WARPS * hardware(terms.data.buffer.device).warp_size
+    walk = Walk(parts, (Block(width, columns, 1, split),) * len(RULES[terms.JOB]), threads, 1)
     cuts = cut(segments, parts // depth, depth)
     places = segments.batches * maximum(segments.length + 2 * cuts.size, segments.rows + 1)
-    warps = THREADS // hardware(terms.data.buffer.device).warp_size
-    return Division(terms, cuts, walk, places * maximum(width, parts), warps)
+    return Division(terms, cuts, walk, places * maximum(width, parts), WARPS)
 
 
 def plan_totals(work: Division, results: tuple[Pointer, ...], initial: Int64 | None = None) -> None:
     """There is a contiguous result for each of the job's rules. `initial` is in the dtype that sums are computed in."""
-    width, vector, _, split = work.walk.blocks[0]
+    width, elements, _, split = work.walk.blocks[0]
     columns = int(minimum(ceil_pow2(width), MERGED_COLUMNS))
-    merge = merging(ceil_div(width, columns), [Block(width, columns, columns // vector, split)] * len(results))
+    block = Block(width, columns, columns // elements, split)
+    merge = merging(ceil_div(width, columns), [block] * len(results), block.LANES)
     dtype: torch.dtype = computed_in(work.terms.data.dtype)
     arguments: dict[str, Any] = {"results": results, "terms": work.terms, "initial": initial, "UNROLL": UNROLL}
     arguments |= {"max_offset": work.max_offset, "RULES": RULES[work.terms.JOB]}
     launch_walk(gems_segment_reduce_kernel, work.cuts, work.walk, merge, dtype, num_warps=work.warps, **arguments)
+
+
+def plan_totals_in_workspace(work: Division, initial: Int64 | None = None) -> tuple[Pointer, ...]:
+    segments, data = work.cuts.segments, work.terms.data
+    elements = segments.batches * segments.rows * work.walk.blocks[0].width
+    totals = tuple([workspace(elements, computed_in(data.dtype), data.buffer.device) for _ in work.walk.blocks])
+    plan_totals(work, totals, initial)
+    return totals
+
+
+def plan_column_sums(matrix: Operand, width: int, out: Pointer) -> None:
+    """Of a contiguous matrix. PyTorch takes several times as long over many rows."""
+    rows, offsets = matrix.shape[0], new((2,), torch.int64, matrix.device)
+    invoke(torch.ops.aten.arange.start_out, 0, 2 * rows, rows, out=offsets)
+    terms = Terms(matrix.pointer, None, None, "sum")
+    plan_totals(divide_work(Segments(offsets.pointer, 1, 1, rows), terms, width), (out,))
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Gives each row of a segment a value that follows from its own and from the segment's: a gradient, or a softmax."""
+"""The gradient of a reduction of segments: each row's follows from its own values and from its segment's totals."""
 
 import math
 
@@ -7,28 +7,23 @@ import triton.language as tl
 
 from ...runtime.operand import Pointer
 from ...runtime.plan import Int64
-from ...runtime.tracing import launch, workspace
-from ..common.dtypes import computed_in, widen
+from ...runtime.tracing import launch
+from ..common.dtypes import widen
 from ..common.pdl import follow_primary
 from ..common.reductions import divide
 from .blocks import load_block, store_block
 from .pieces import find_piece
-from .reduce import RULES, Division, in_depth, load_terms, plan_totals
-from .totals import finite_peak, reciprocal
+from .reduce import Division, in_depth, load_terms, plan_totals_in_workspace
 
 UNROLL = 4
 
 
-def plan_spread(work: Division, out: Pointer, grad: Pointer | None, initial: Int64 | None = None) -> None:
+def plan_spread(work: Division, out: Pointer, grad: Pointer, initial: Int64 | None = None) -> None:
     """`out` is like the data, and `grad` has a row for each segment. Rows that are in no segment become 0."""
-    segments, job, totals = work.cuts.segments, work.terms.JOB, None
-    if job not in ("sum", "mean"):
-        elements, dtype = segments.batches * segments.rows * work.walk.blocks[0].width, computed_in(out.dtype)
-        totals = tuple([workspace(elements, dtype, out.buffer.device) for _ in RULES[job]])
-        plan_totals(work, totals, initial)
+    totals = None if work.terms.JOB in ("sum", "mean") else plan_totals_in_workspace(work, initial)
     launch(
         gems_segment_spread_kernel,
-        work.cuts.programs(work.walk.parts, work.walk.UNITS),
+        work.cuts.programs(work.walk),
         max_offset=work.max_offset,
         num_warps=work.warps,
         launch_pdl=True,
@@ -54,10 +49,7 @@ def gems_segment_spread_kernel(
     USE_PDL: tl.constexpr,
     OPERATOR: tl.constexpr,
 ) -> None:
-    """out = the gradient of the reduction whose `totals` the job has found. For "softmax" it is the softmax itself.
-
-    For "dots" it is the gradient of a softmax, whose result is the data and whose incoming gradient is `other`.
-    """
+    """out = the gradient of the reduction whose `totals` the job has found."""
     DTYPE: tl.constexpr = widen(tl.zeros([1], out.dtype.element_ty)).dtype
     follow_primary(USE_PDL)
     at, span, count, chunk, has_chunks = find_piece(cuts, walk, OPERATOR)
@@ -66,8 +58,7 @@ def gems_segment_spread_kernel(
     if totals is not None:
         for k in tl.static_range(len(totals)):
             own += (load_block(totals[k], at, walk.blocks[0], DTYPE),)
-    if grad is not None:
-        share = load_block(grad, at, walk.blocks[0], DTYPE)
+    share = load_block(grad, at, walk.blocks[0], DTYPE)
     if terms.JOB == "mean":
         share = divide(share, tl.maximum(count, 1)[:, None])
     elif terms.JOB == "ties":
@@ -75,21 +66,16 @@ def gems_segment_spread_kernel(
     for step in range(0, tl.max(span[1] - span[0]), UNROLL * terms.DEPTH):
         loaded = load_terms(terms, at, (span[0] + depth + step, span[1]), walk.blocks[0], DTYPE, UNROLL)
         for ahead in tl.static_range(UNROLL):
-            item, other, source = loaded[ahead]
+            item, _other, source = loaded[ahead]
             if terms.JOB == "ties":
                 found = tl.where((item == extreme) | (item != item), share, 0)
             elif terms.JOB == "factors":
                 found = share * _product_without(item, own)
-            elif terms.JOB == "softmax":
-                found = tl.exp(item - finite_peak(own[0])) * reciprocal(own[1])
-            elif terms.JOB == "dots":
-                found = item * (other - own[0])
             else:
                 found = share
             store_block(out, source, walk.blocks[0], found)
-    if terms.order is None:  # noqa: SIM102 (the first condition is the compiler's)
-        if has_chunks:
-            _clear_ends(out, cuts, chunk, (at[1], depth), walk.blocks[0], terms.DEPTH)
+    if has_chunks:
+        _clear_ends(out, cuts, chunk, (at[1], depth), walk.blocks[0], terms.DEPTH)
 
 
 @triton.jit
@@ -117,5 +103,5 @@ def _clear_ends(
             out,
             (batch * length + place, thread[0], is_outside),
             block,
-            tl.zeros([chunk.shape[0], block.SPLIT.vector], out.dtype.element_ty),
+            tl.zeros([chunk.shape[0], block.SPLIT.vector * block.SPLIT.parts], out.dtype.element_ty),
         )

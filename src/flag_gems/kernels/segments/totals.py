@@ -34,11 +34,11 @@ def joined(totals: tl.tuple, terms: tl.tuple, RULES: tl.tuple) -> tl.tuple:
     if RULES[0] == "peak":
         peak = tl.maximum(totals[0], terms[0])
         earlier, later = tl.exp(totals[0] - finite_peak(peak)), tl.exp(terms[0] - finite_peak(peak))
-        found = (peak,)
+        found = (peak,)  # type: tl.tuple
         for k in tl.static_range(1, len(totals)):
             found += (totals[k] * earlier + terms[k] * later,)
     else:
-        found = ()  # type: ignore[assignment]
+        found = ()
         for k in tl.static_range(len(totals)):
             found += (combine(totals[k], terms[k], RULES[k]),)
     return found

@@ -13,17 +13,18 @@ from ...kernels.common.access import widest_vector
 from ...kernels.common.dtypes import computed_in
 from ...kernels.segments.attention import MOST_COLUMNS, Inputs, Neighbours, Shapes, Softmax, plan_attention
 from ...kernels.segments.pieces import Segments, plan_segments
-from ...kernels.segments.reduce import Terms, divide_work
-from ...kernels.segments.spread import plan_spread
+from ...kernels.segments.reduce import plan_column_sums
+from ...kernels.segments.softmax import plan_softmax
+from ...kernels.sort.choice import plan_sort
 from ...kernels.sort.edge_lists import plan_edge_list
 from ...kernels.sort.rows import Sorted
 from ...runtime.executor import planner
 from ...runtime.fallback import UnsupportedError
-from ...runtime.operand import Operand
+from ...runtime.operand import Operand, Pointer
 from ...runtime.sizes import maximum
 from ...runtime.tracing import as_contiguous, new, scalar_bits, workspace, zeroed
 from .._common.checks import check_indexable, check_operands
-from .edges import check_counts
+from .edges import check_counts, rows_of
 
 NAME, SOFTMAX = "graph_attention", "segment_softmax"
 
@@ -33,37 +34,50 @@ def result_dtype(*features: Any) -> torch.dtype:
 
 
 @planner
-def attended(query: Operand, key: Operand, *rest: Any) -> tuple[Operand, Operand]:
-    """The result, and [2, destinations, heads] for the gradients: each softmax's maximum, and 1 over its sum."""
-    value, att, edge, keep, src, dst, by_dst, is_dot, factor = rest
-    check_operands(NAME, query, key, value, att, edge, keep, src, dst, by_dst)
+def attended(query: Operand, key: Operand, *rest: Any) -> tuple[Operand, Operand, Operand]:
+    """The result, what `Softmax` describes, and the sort by destination unless that was given."""
+    value, att, query_att, edge, _, src, dst, by_dst, *form = rest
+    check_operands(NAME, query, key, *rest[:8])
     check_indexable(NAME, key, 0, src)
-    dtype = result_dtype(query, key, value, att, edge)
+    check_indexable(NAME, query, 0, dst)
+    rows, dtype = _most_rows(query, key, edge, src), result_dtype(query, key, value, att, query_att, edge)
     out = new((query.shape[0], *(value or key).shape[1:]), dtype, query.device)
-    saved = new((2, *query.shape[:2]), computed_in(dtype), query.device)
+    saved = new((2 + bool(query_att), *query.shape[:2]), computed_in(dtype), query.device)
+    sort = new((2, 0 if by_dst else src.numel), torch.int32, query.device)
     if not (src.numel and out.numel):
-        return zeroed(out), zeroed(saved)
-    given = *_inputs((query, key, value, att, edge, keep), is_dot, factor, saved.dtype), _softmax(saved)
-    rows = _most_rows(query, key, edge, src)
+        return zeroed(out), zeroed(saved), sort
+    given = *_inputs((query, key, *rest[:5]), form, saved.dtype), _softmax(saved)
+    by_dst = Sorted.of(as_contiguous(by_dst)) if by_dst else plan_sort(rows_of(NAME, dst, query.shape[0]), sort)
     plan_attention("forward", [out.pointer], given, _walked(by_dst, query, src, key), None, rows)
-    return out, saved
+    return out, saved, sort
 
 
 @planner
 def attention_gradients(grad: Operand, saved: Operand, query: Operand, key: Operand, *rest: Any) -> tuple[Operand, ...]:
-    """To the query, the key, the value, `att` and the edge features, or else empty. That to `att` is each source's."""
-    value, att, edge, keep, src, dst, by_dst, by_src, is_dot, factor, trains_edge = rest
-    check_operands(NAME, grad, saved, query, key, value, att, edge, keep, src, dst, by_dst, by_src)
-    likes = query, key, value, att and key._replace(pointer=saved.pointer), edge if trains_edge else None
+    """To the query, the key, the value, both `att`s and the edge features, or else empty."""
+    value, att, query_att, edge, _, src, dst, by_dst, by_src, *form, trains_edge = rest
+    check_operands(NAME, grad, saved, query, key, *rest[:9])
+    likes = query, key, value, att, query_att, edge if trains_edge else None
     found = [new(like.shape if like else (0,), (like or grad).dtype, grad.device) for like in likes]
     if not (src.numel and grad.numel):
         return tuple(map(zeroed, found))
     grad, rows = as_contiguous(grad), _most_rows(query, key, edge, src)
-    softmax = _softmax(as_contiguous(saved))._replace(means=workspace(saved.numel // 2, saved.dtype, saved.device))
-    given = *_inputs((query, key, value, att, edge, keep), is_dot, factor, saved.dtype, grad), softmax
-    results = [like and result.pointer for like, result in zip(likes, found, strict=True)]
-    plan_attention("by_dst", results[:1], given, _walked(by_dst, query, src, key), grad.pointer, rows)
-    plan_attention("by_src", results[1:], given, _walked(by_src, key, dst, query), grad.pointer, rows)
+    means = workspace(math.prod(saved.shape[1:]), saved.dtype, saved.device)
+    given = *_inputs((query, key, *rest[:5]), form, saved.dtype, grad), _softmax(as_contiguous(saved), means)
+    to_query, to_key, to_value, to_att, to_query_att, to_edge = [
+        a and b.pointer for a, b in zip(likes, found, strict=True)
+    ]
+    terms = workspace(maximum(query.numel, key.numel), saved.dtype, saved.device) if att else None  # of each node
+    edges = _walked(Sorted.of(as_contiguous(by_dst)), query, src, key)
+    plan_attention("by_dst", [to_query, terms], given, edges, grad.pointer, rows)
+    if terms and to_query_att:
+        plan_column_sums(query._replace(pointer=terms), query_att.numel, to_query_att)
+    by_src = Sorted.of(as_contiguous(by_src)) if by_src else plan_sort(rows_of(NAME, src, key.shape[0]))
+    plan_attention(
+        "by_src", [to_key, to_value, terms, to_edge], given, _walked(by_src, key, dst, query), grad.pointer, rows
+    )
+    if terms and to_att:
+        plan_column_sums(key._replace(pointer=terms), att.numel, to_att)
     return tuple(found)
 
 
@@ -75,25 +89,25 @@ def softmax_of(x: Operand, grad: Operand | None, index: Operand, by_index: Opera
     out = new(x.shape, x.dtype, x.device)
     if out.numel:
         keys, order = Sorted.of(as_contiguous(by_index))
-        terms = Terms(
-            as_contiguous(x).pointer, grad and as_contiguous(grad).pointer, order, "dots" if grad else "softmax"
-        )
-        plan_spread(
-            divide_work(plan_segments(keys, index.numel, size), terms, math.prod(x.shape[1:])), out.pointer, None
-        )
+        given = as_contiguous(x).pointer, as_contiguous(grad).pointer if grad else None
+        plan_softmax(out, *given, index, plan_segments(keys, index.numel, size), order)
     return out
 
 
 def _inputs(
-    features: tuple[Any, ...], is_dot: bool, factor: float, dtype: torch.dtype, grad: Operand | None = None
+    features: tuple[Any, ...], form: list[Any], dtype: torch.dtype, grad: Operand | None = None
 ) -> tuple[Inputs, Shapes]:
-    query, key, value, att, edge, _ = features = tuple([item and as_contiguous(item) for item in features])
-    heads, keyed, valued = key.shape[1], [query, key, att, edge], [value, grad]
+    query, key, value, att, query_att, edge, _ = features = tuple([item and as_contiguous(item) for item in features])
+    (is_dot, factor, loops), keyed, valued = (
+        form,
+        [query, key, att, query_att, None if query_att else edge],
+        [value, grad],
+    )
     if value is None or key.shape == value.shape:  # so that threads hold the same columns of both
         keyed = valued = keyed + valued
-    shapes = Shapes.of(heads, _side(key, keyed), _side(value or key, valued))
+    shapes = Shapes.of(key.shape[1], (1, 1) if query_att else _side(key, keyed), _side(value or key, valued))
     pointers: list[Any] = [item and item.pointer for item in features]
-    return Inputs._make([*pointers, scalar_bits(factor, dtype), is_dot]), shapes
+    return Inputs._make([*pointers, scalar_bits(factor, dtype), loops, is_dot]), shapes
 
 
 def _side(features: Operand, alike: list[Operand | None]) -> tuple[int, int]:
@@ -103,8 +117,9 @@ def _side(features: Operand, alike: list[Operand | None]) -> tuple[int, int]:
     return columns, min(widest_vector([item.pointer], columns) for item in alike if item)
 
 
-def _softmax(saved: Operand) -> Softmax:
-    return Softmax(saved.pointer, saved.pointer + saved.numel // 2)
+def _softmax(saved: Operand, means: Pointer | None = None) -> Softmax:
+    peaks, reciprocals, queries = [saved.pointer + part * math.prod(saved.shape[1:]) for part in range(3)]
+    return Softmax(peaks, reciprocals, queries if saved.shape[0] == 3 else None, means)
 
 
 def _most_rows(query: Operand, key: Operand, edge: Operand | None, src: Operand) -> int:
@@ -112,8 +127,8 @@ def _most_rows(query: Operand, key: Operand, edge: Operand | None, src: Operand)
     return maximum(query.shape[0], key.shape[0], src.numel if edge else 0)
 
 
-def _walked(sort: Operand, near: Operand, other: Operand, far: Operand) -> tuple[Segments, Neighbours]:
+def _walked(sort: Sorted, near: Operand, other: Operand, far: Operand) -> tuple[Segments, Neighbours]:
     """The edges of each of the `near` nodes. `other` has their other ends, among the `far` ones."""
-    keys, order = Sorted.of(as_contiguous(sort))
+    keys, order = sort
     via, _ = plan_edge_list(other, far.shape[0], order, (), None)
     return plan_segments(keys, other.numel, near.shape[0]), Neighbours(via, order)

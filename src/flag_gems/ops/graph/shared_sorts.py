@@ -33,10 +33,7 @@ def shared_sort(index: Tensor, size: int) -> Tensor:
     view = index.storage_offset(), index.shape, index.stride(), size, stream
     with _lock:  # it is taken out, since a sort that is interrupted leaves it in disorder
         earlier = _kept.get(storage, {}).pop(view, None)
-        if earlier is None:
-            earlier = _copy_of_a_lookalike(view, index.device)
-    if earlier is None:
-        earlier = index.new_full((3, len(index)), -1, dtype=torch.int32)
+        earlier = _first_guess(index, view) if earlier is None else earlier
     edges.resorted_edges(index, size, earlier)
     with _lock:
         views = _kept[storage] = _kept.pop(storage, {}) | {view: earlier}
@@ -45,10 +42,11 @@ def shared_sort(index: Tensor, size: int) -> Tensor:
     return earlier
 
 
-def _copy_of_a_lookalike(view: Any, where: torch.device) -> Tensor | None:
-    """Layers that each add self-loops make equal indices. It is a copy, since another thread may be reading it."""
-    found = [views[view] for views in _kept.values() if view in views and views[view].device == where]
-    return found[-1].clone() if found else None
+def _first_guess(index: Tensor, view: Any) -> Tensor:
+    """Layers that each add self-loops make equal indices. Their sort is copied, as another thread may be reading it."""
+    alike = [views[view] for views in _kept.values() if view in views and views[view].device == index.device]
+    with torch.inference_mode(False):  # a later call may save it for its gradient
+        return alike[-1].clone() if alike else index.new_full((3, len(index)), -1, dtype=torch.int32)
 
 
 def sharing_pays(index: Tensor | Operand, length: int) -> bool:

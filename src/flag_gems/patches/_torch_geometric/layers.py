@@ -30,34 +30,47 @@ HOOKS = [
 ]
 
 WANTS_WEIGHTS = "it was asked for its attention weights. Leave out return_attention_weights where you don't need them."
-ODD_EDGE_FEATURES = "its edge_attr does not go with its edge_dim. Give it both, or neither."
+ODD_EDGE_FEATURES = "its edge_attr does not go with its edge_dim. Give it both, with a row for each edge, or neither."
 REVERSED_PAIR = "it takes a pair of features with flow='target_to_source'. Flip edge_index, and keep the default flow."
 USES_PYG_LIB = "it may use pyg-lib, whose results differ. Set torch_geometric.backend.use_segment_matmul = False."
 
 
 class Attention(NamedTuple):
-    """The arguments of `graph_attention`."""
+    """As kernels/segments/attention.py describes its inputs."""
 
-    score: str
-    query: Tensor | None  # only a GAT can do without
+    query: Any  # only a GAT can do without
     key: Tensor
-    value: Tensor
+    value: Tensor | None
     att: Tensor | None
+    query_att: Tensor | None
     edge: Tensor | None
 
 
+class _LeftToTheKernel:
+    """Stands for a GAT's `att_src` or `att_dst`, and for the sum of its product with the features."""
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> "_LeftToTheKernel":
+        return cls()
+
+    def sum(self, dim: int) -> None:
+        return None
+
+
 def _gat(layer: Any, x: Any, alpha: dict[str, Any]) -> Attention:
-    edge = _edge_features(layer, alpha["edge_attr"])
-    key, query = alpha["alpha"]
-    return Attention("gat", query, key, x[0], None, edge if edge is None else (edge * layer.att_edge).sum(-1))
+    edge, (key, query) = _edge_features(layer, alpha["edge_attr"]), alpha["alpha"]
+    edge = edge if edge is None else (edge * layer.att_edge).sum(-1)
+    if key is None:
+        return Attention(x[1], x[0], None, layer.att_src, layer.att_dst, edge)
+    return Attention(query, key, x[0], None, None, edge)
 
 
 def _gatv2(layer: Any, x: Any, alpha: dict[str, Any]) -> Attention:
-    return Attention("gatv2", x[1], x[0], x[0], layer.att, _edge_features(layer, alpha["edge_attr"]))
+    return Attention(x[1], x[0], None, layer.att, None, _edge_features(layer, alpha["edge_attr"]))
 
 
 def _transformer(layer: Any, query: Tensor, key: Tensor, value: Tensor, edge_attr: Tensor | None) -> Attention:
-    return Attention("dot", query, key, value, None, _edge_features(layer, edge_attr))
+    return Attention(query, key, value, None, None, _edge_features(layer, edge_attr))
 
 
 FORMULAS: dict[str, Callable[..., Attention]] = {"GATConv": _gat, "GATv2Conv": _gatv2, "TransformerConv": _transformer}
@@ -68,14 +81,22 @@ def _edge_features(layer: Any, edge_attr: Tensor | None) -> Tensor | None:
     if edge_attr is None or layer.lin_edge is None:
         return None
     columns = edge_attr[:, None] if edge_attr.dim() == 1 else edge_attr
-    return layer.lin_edge(columns).view(-1, layer.heads, layer.out_channels)
+    return layer.lin_edge(columns).view(columns.shape[0], layer.heads, layer.out_channels)
 
 
 class _Attending:
     """Stands for the layer in its own `forward`, which then does all but the work along the edges."""
 
-    def __init__(self, layer: Any, formula: Callable[..., Attention]) -> None:
-        self.layer, self.formula = layer, formula
+    def __init__(self, layer: Any, formula: Callable[..., Attention], x: Any, edge_index: Any, edge_attr: Any) -> None:
+        if not torch.compiler.is_compiling():  # small steps wait for the host, which then finds these sooner
+            vars(self).update(vars(layer), **layer._modules, **layer._parameters)
+            if formula is _gat and (isinstance(x, Tensor) or x[1] is not None):
+                self.att_src = self.att_dst = _LeftToTheKernel()
+        self.layer, self.formula, self.dropout = layer, formula, layer.dropout if layer.training else 0.0
+        # Dropout and edge features need the edges listed as the layer lists them, for which the host waits.
+        has_loops = formula is not _transformer and layer.add_self_loops
+        self.loops_itself = has_loops and not self.dropout and edge_attr is None and edge_index.shape[1] > 0
+        self.add_self_loops = has_loops and not self.loops_itself
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.layer, name)
@@ -84,18 +105,19 @@ class _Attending:
         return given
 
     def propagate(self, edge_index: Any, size: Any = None, **given: Any) -> Tensor:
-        layer = self.layer
+        layer, is_dot = self.layer, self.formula is _transformer
         sizes, (src, dst) = layer._check_input(edge_index, size), _ends(layer, edge_index)
-        score, query, key, value, att, edge = self.formula(layer, **given)
+        query, key, *features = self.formula(layer, **given)
         layer._set_size(sizes, 0, key)
         if query is None:
             query = key.new_zeros(sizes[0] if sizes[1] is None else sizes[1], key.shape[1])
         layer._set_size(sizes, 1, query)
-        if key.is_cuda and torch.is_autocast_enabled("cuda") and rounds(result_dtype(query, key, att)):
+        if key.is_cuda and torch.is_autocast_enabled("cuda") and rounds(result_dtype(query, key, *features)):
             query = query.float()  # the layer's own sums would be autocast, and make the result fp32
-        options = score, att, edge, getattr(layer, "negative_slope", 0.0), layer.dropout if layer.training else 0.0
-        attend = torch.ops.flag_gems.graph_attention if torch.compiler.is_compiling() else _attention.decomposition
-        return attend(query, key, value, src, dst, *options)
+        factor = layer.out_channels**-0.5 if is_dot else layer.negative_slope
+        loops = min(sizes[0], sizes[1]) if self.loops_itself else None
+        attend = _attention.traced_attend if torch.compiler.is_compiling() else _attention.attend
+        return attend(query, key, *features, src, dst, is_dot, factor, loops, self.dropout)
 
 
 def _attention_forward(owner: Any) -> Redirection:
@@ -107,13 +129,19 @@ def _attention_forward(owner: Any) -> Redirection:
             reason = _what_is_unusual(layer, owner, x, edge_index, FLOATS, ("sum",))
             if rest[-1] or (takes_false_for_true and rest[-1] is not None):
                 reason = WANTS_WEIGHTS
-            elif formula is not _gat and (edge_attr is None) != (layer.lin_edge is None):
+            elif not (reason or _suits(layer, edge_attr, edge_index, formula is _gat)):
                 reason = ODD_EDGE_FEATURES
-            layer = _Attending(layer, formula) if _is_fused(layer, reason) else layer
+            layer = _Attending(layer, formula, x, edge_index, edge_attr) if _is_fused(layer, reason) else layer
         return original(layer, x, edge_index, edge_attr, *rest)
 
     original = (redirection := Redirection(owner.forward, forward, is_traced=True)).original
     return redirection
+
+
+def _suits(layer: Any, edge_attr: Any, edge_index: Tensor, may_ignore: bool) -> bool:
+    if edge_attr is None or layer.lin_edge is None:
+        return may_ignore or (edge_attr is None and layer.lin_edge is None)
+    return isinstance(edge_attr, Tensor) and edge_attr.dim() in (1, 2) and edge_attr.shape[0] == edge_index.shape[1]
 
 
 def _relational_forward(owner: Any, library: Any) -> Redirection:
@@ -180,7 +208,9 @@ def _relate(layer: Any, pair: Any, edge_index: Any, kind: Tensor, skips: bool, i
         terms = share.new_zeros(nodes * slots).index_add_(0, rows, share).clamp_(min=1).index_select(0, rows)
         share = share.to(weight.dtype) / terms if reduce == "mean" else share
         out = _gather_reduce(weight.flatten(0, 1), picks, dst, nodes, share.to(weight.dtype), "sum")
-    if not is_fast:  # which adds its products to zeros of the default dtype
+    if is_fast and reduce == "mean" and out.is_cuda and torch.is_autocast_enabled("cuda"):  # as its division is cast
+        out = out.to(torch.promote_types(out.dtype, torch.float32))
+    elif not is_fast:  # which adds its products to zeros of the default dtype
         out = out.to(torch.promote_types(out.dtype, torch.get_default_dtype()))
     if layer.root is not None:
         out = out + (targets @ layer.root if targets.is_floating_point() else layer.root[targets])
@@ -217,13 +247,13 @@ def _what_is_unusual(layer: Any, owner: type, x: Any, edge_index: Any, dtypes: A
 
 def _is_on() -> bool:
     if torch.compiler.is_compiling():
-        return not torch.compiler.is_exporting() and _is_on_for_compile()
+        return _is_on_for_compile()
     return state.is_on(NAME)
 
 
 def _is_on_for_compile() -> bool:
     """Dynamo asks once. It keeps a function's code for each state of "torch_compile"."""
-    return state.is_on(NAME) and state.is_on("torch_compile")
+    return state.is_on(NAME) and state.is_on("torch_compile") and not torch.compiler.is_exporting()
 
 
 def _is_fused(layer: Any, reason: str | None) -> bool:

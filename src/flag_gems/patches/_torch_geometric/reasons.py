@@ -40,24 +40,28 @@ def other_aggregation(kind: type, known: Iterable[str]) -> str:
 
 def first_replaced(layer: Any, owner: type, names: Iterable[str]) -> str | None:
     """The first of these methods that is not the owner's."""
+    kind, own = type(layer), layer.__dict__
     for name in names:
-        method = getattr(type(layer), name)
-        is_generated = name in ("propagate", "edge_updater") and method.__module__.endswith("_" + name)
-        if name in layer.__dict__ or not (method is getattr(owner, name) or is_generated or _is_pygs(method, name)):
+        method = getattr(kind, name)
+        if name in own or not (method is getattr(owner, name) or _is_generated(method, name)):
             return own_method(name)
     return None
 
 
-def _is_pygs(method: Any, name: str) -> bool:
-    """A class keeps this one if no code could be generated for it."""
-    return name in ("propagate", "edge_updater") and method.__module__ == "torch_geometric.nn.conv.message_passing"
+def _is_generated(method: Any, name: str) -> bool:
+    """Each class gets its own code for these two, or keeps that of `MessagePassing`."""
+    return name in ("propagate", "edge_updater") and method.__module__.endswith(("_" + name, ".conv.message_passing"))
 
 
 def what_watches(layer: Any, hooks: Iterable[str] = HOOKS) -> str | None:
     if layer.explain or layer.decomposed_layers > 1:
         return "it is in explain mode, or has decomposed layers. Set explain=False and decomposed_layers=1."
-    aggregations = [layer.aggr_module, *getattr(layer.aggr_module, "aggrs", ())]
-    return HOOKED if any(getattr(layer, name) for name in hooks) or any(map(has_hooks, aggregations)) else None
+    for name in hooks:
+        if getattr(layer, name):
+            return HOOKED
+    if (aggregation := layer.aggr_module) is None:
+        return None
+    return HOOKED if has_hooks(aggregation) or any(map(has_hooks, aggregation._modules.get("aggrs", ()))) else None
 
 
 def is_plain(tensor: Any, dtypes: tuple[torch.dtype, ...]) -> bool:

@@ -105,5 +105,12 @@ def has_autograd_key(tensor: Tensor) -> bool:
 
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether any hook would see its arguments or their gradients."""
-    kinds = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
-    return any(getattr(module, f"_{kind}") or getattr(torch.nn.modules.module, f"_global_{kind}") for kind in kinds)
+    every = torch.nn.modules.module
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    ) or bool(
+        every._global_forward_hooks
+        or every._global_forward_pre_hooks
+        or every._global_backward_hooks
+        or every._global_backward_pre_hooks
+    )
