@@ -1,6 +1,5 @@
 """`graph_attention` against its formula in float64."""
 
-import dataclasses
 import functools
 
 import pytest
@@ -8,11 +7,9 @@ import torch
 
 import flag_gems
 from flag_gems.fused import graph_attention
-from flag_gems.kernels.segments import attention as kernels
 from flag_gems.kernels.segments import pieces
 from flag_gems.ops.graph import attention
 from flag_gems.runtime import tracing
-from flag_gems.runtime.device import hardware
 
 from ..accuracy_utils import DEVICE, gems_assert_equal, indices, run_python
 from .attention import SCORES, arguments, assert_as_in_float64, with_gradients, written_out
@@ -75,14 +72,6 @@ def test_hubs_are_cut_into_pieces(score, launches):
     check(given | {"dropout": 0.3})
     walks = [call for call in launches if call.variant.kernel.__name__ == "gems_graph_attention_kernel"]
     assert len(walks) == 6
-
-
-@pytest.mark.usefixtures("short_pieces")
-def test_one_head_at_a_time(replan, launches):
-    replan.setattr(kernels, "LEAST_HEAD_BYTES", 1)
-    replan.setattr(kernels, "hardware", lambda where: dataclasses.replace(hardware(where), cache_bytes=0))
-    check(arguments("gatv2", heads=3, edges=50))
-    assert any(call.arguments["walk"][-1] for call in launches if "walk" in call.arguments)
 
 
 @every_score

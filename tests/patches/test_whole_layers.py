@@ -241,6 +241,48 @@ def test_a_compiled_layer_gets_the_same_kernels_without_a_break(name):
     assert gems.report()["gather_reduce" if name in RELATIONAL else "graph_attention"]["gems"] == 2
 
 
+@pytest.mark.parametrize("name", ["GAT", "GATv2"])
+@pytest.mark.parametrize("options", [{}, {"edge_dim": 2}], ids=["whole", "with a graph break"])
+def test_a_compiled_model_serves_every_size(name, options):
+    torch.compiler.reset()
+    model = pyg.GAT(WIDTH, 4, 2, heads=2, v2=name == "GATv2", **options).to(DEVICE, torch.float64)
+    compiled = torch.compile(model, backend="aot_eager", dynamic=True, fullgraph=not options)
+    for nodes, count in (7, 30), (9, 21):
+        x, edges = torch.randn(nodes, WIDTH, device=DEVICE).double(), indices(nodes, (2, count))
+        given = x, edges, None, x[edges[0], :2] if options else None
+        expected = results(model, *given)
+        with flag_gems.use_gems() as gems:
+            torch.testing.assert_close(results(compiled, *given), expected)
+        assert gems.report()["graph_attention"]["gems"] == 4
+
+
+@with_attention
+def test_a_heterogeneous_model_may_be_built_inside_a_context(name):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = getattr(pyg, name)((-1, -1), 3, **{"add_self_loops": False} if "GAT" in name else {})
+
+        def forward(self, x, edge_index):
+            return self.layer(x, edge_index)
+
+    x, edges = graph()
+    features, kinds = (
+        {"a": x.float(), "b": x[:, :2].float()},
+        {("a", "to", "b"): edges, ("b", "to", "a"): edges.flip(0)},
+    )
+    with flag_gems.use_gems() as gems:
+        model = pyg.to_hetero(Model(), (list(features), list(kinds))).to(DEVICE)
+        found = model(features, kinds)
+    torch.testing.assert_close(found, model(features, kinds))
+    assert gems.report()["torch_geometric"] == {"gems": 2, "native": 0, "reasons": {}}
+
+
+def test_a_reversed_flow_between_two_kinds_of_nodes_runs_as_before():
+    layer = Calling(made("GATv2Conv", flow="target_to_source"), lambda layer, x, edges: layer((x, -x), edges))
+    assert "Flip edge_index" in " ".join(reported(layer, *graph())["reasons"])
+
+
 @pytest.mark.long
 def test_inductor_keeps_the_states_apart():
     torch.compiler.reset()

@@ -278,3 +278,26 @@ def test_a_large_skewed_step_repeats_its_bits_in_little_memory(kind):
         twins.layer(ids, offsets).backward(grad)
         optimizer.step()
     torch.testing.assert_close(found[0], twins.layer.state_dict(), atol=1e-3, rtol=1e-4)
+
+
+def test_momentum_updates_all_tables_at_once_also_from_pytorchs_sparse_buffers():
+    twins = Twins(optimizer="SGD", lr=0.1, momentum=0.5, dampening=0.25)
+    twins.layer[1].weight.requires_grad_(False), twins.bags[1].weight.requires_grad_(False)
+    twins.backward(), twins.step()
+    twins.layer.requires_grad_(), twins.bags.requires_grad_()
+    twins.ours.load_state_dict(copy.deepcopy(twins.theirs.state_dict()))
+    for passes in 2, 1:  # the table that was frozen starts its buffer without dampening
+        twins.backward()
+        with flag_gems.use_gems(include=["embedding_bag_collection"]) as gems:
+            twins.step()
+        assert gems.report()["embedding_bag_collection"]["gems"] == passes
+        twins.assert_same_weights()
+
+
+def test_a_momentum_buffer_of_another_shape_is_refused_before_any_update():
+    twins = Twins(optimizer="SGD", lr=0.1, momentum=0.5)
+    twins.backward()
+    twins.ours.state[twins.layer[2].weight]["momentum_buffer"] = torch.zeros(2, 2, device=DEVICE)
+    with pytest.raises(RuntimeError, match="does not fit its table"):
+        twins.ours.step()
+    twins.assert_same_weights()

@@ -96,7 +96,8 @@ def _scored(
         )
         return src, dst, scores.masked_fill(torch.cat([is_loop, is_loop.new_zeros(loops)])[:, None], -torch.inf), *rest
     dtype = computed_in(result_dtype(*features))
-    query, key, value, att, query_att, edge = (item if item is None else item.to(dtype) for item in features)
+    widened: list[Any] = [item if item is None else item.to(dtype) for item in features]
+    query, key, value, att, query_att, edge = widened
     queries, keys = torch.atleast_3d(query).index_select(0, dst), torch.atleast_3d(key).index_select(0, src)
     messages, edge = (
         keys if value is None else value.index_select(0, src),

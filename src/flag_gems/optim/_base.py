@@ -154,10 +154,7 @@ class TableOptimizer(torch.optim.Optimizer):
                     value = torch.full(own, self._first_value(group), dtype=dtype, device=device)
                     state[name] = value if mesh is None else whole_of(value, mesh, shape)
                 elif value.shape != shape or mesh_of(value) != mesh:
-                    raise RuntimeError(
-                        f"The state {name!r} of shape {list(value.shape)} does not fit its table of {list(shape)}. "
-                        "Load only a checkpoint of the same tables, and a sharded one by torch.distributed.checkpoint."
-                    )
+                    raise misfit(name, value, shape)
                 elif value.dtype != dtype or value.device != device:
                     state[name] = value.to(device, dtype)
 
@@ -185,6 +182,13 @@ def _are_ready(tensors: Sequence[Any], tables: int, is_rowwise: bool) -> bool:
     )
 
 
+def misfit(name: str, state: Tensor, shape: Sequence[int]) -> RuntimeError:
+    return RuntimeError(
+        f"The state {name!r} of shape {list(state.shape)} does not fit its table of {list(shape)}. "
+        "Load only a checkpoint of the same tables, and a sharded one by torch.distributed.checkpoint."
+    )
+
+
 def sign_of(group: Group) -> float:
     return -1.0 if group.get("maximize") else 1.0
 
@@ -192,10 +196,11 @@ def sign_of(group: Group) -> float:
 def _divide(group: Group) -> tuple[list[tuple[Terms | Tensor, dict[int, Tensor]]], list[Tensor]]:
     """The tables that have a gradient, by its source, and the other parameters that have one."""
     shared: dict[Terms, dict[int, Tensor]] = {}
-    alone, others, known, has_momentum = [], [], None, group.get("momentum")  # which moves every row
+    alone, others, known, has_momentum = [], [], None, group.get("momentum")
     for parameter in group["params"]:
         if type(gradient := parameter.grad) is TableGradient:
-            if (pending := gradient.pending).rest is None and not has_momentum and (terms := pending.terms()):
+            is_apart = has_momentum and rounds(parameter.dtype)  # every row then moves, and is rounded at random
+            if (pending := gradient.pending).rest is None and not is_apart and (terms := pending.terms()):
                 shared.setdefault(terms, {})[pending.table] = parameter
             else:
                 alone.append((pending.local(), {0: parameter}))

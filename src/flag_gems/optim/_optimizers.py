@@ -7,11 +7,16 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from ..kernels.common.dtypes import computed_in
 from ..kernels.tables.rules import Rule
 from ..modules._tables.instances import ids_of_tables
 from ..modules._tables.shards import local_part, mesh_of, whole_of
-from ..runtime.compat.tensors import increment_each
-from ._base import Group, State, TableOptimizer, sign_of
+from ..modules._tables.terms import Terms
+from ..runtime.compat.tensors import add_each, increment_each, multiply_each
+from ._base import Group, State, TableOptimizer, Update, misfit, sign_of
+from ._updates import update_tables
+
+BUFFER = "momentum_buffer"
 
 
 class SGD(TableOptimizer, torch.optim.SGD):
@@ -20,16 +25,47 @@ class SGD(TableOptimizer, torch.optim.SGD):
     def _rule(self, group: Group, step: int) -> Rule:
         return Rule("sgd", float(group["lr"]))
 
+    def _states_of(self, tables: Sequence[Tensor], group: Group) -> list[State]:
+        states = super()._states_of(tables, group)
+        for table, state in zip(tables, states, strict=True) if group["momentum"] else ():
+            if (buffer := state.get(BUFFER)) is not None:
+                if buffer.shape != table.shape or mesh_of(buffer) != mesh_of(table):
+                    raise misfit(BUFFER, buffer, table.shape)
+                dense = buffer.to_dense() if buffer.is_sparse else buffer  # as PyTorch's checkpoints have it
+                state[BUFFER] = dense.to(table.device, computed_in(table.dtype))
+        return states
+
+    def _apply(self, update: Update) -> None:
+        """With momentum, the terms are added to the buffers as they would be to tables."""
+        terms, group, rule, numbers, tables, states = update
+        if not (group["momentum"] and isinstance(terms, Terms)):
+            return super()._apply(update)
+        by_share: dict[float, dict[int, Tensor]] = {}
+        for number, table, state in zip(numbers, tables, states, strict=True):
+            share = 1 if state.get(BUFFER) is None else 1 - group["dampening"]
+            if state.get(BUFFER) is None:
+                state[BUFFER] = torch.zeros_like(table)
+            by_share.setdefault(share, {})[number] = local_part(state[BUFFER])
+        buffers = [local_part(state[BUFFER]) for state in states]
+        multiply_each(buffers, group["momentum"])
+        for share, own in by_share.items():
+            update_tables(terms.layout, terms, tuple(own), list(own.values()), rule._replace(rate=-float(share)))
+        if group["nesterov"]:
+            super()._apply(update)
+        add_each(list(map(local_part, tables)), buffers, -rule.rate * (group["momentum"] if group["nesterov"] else 1))
+        torch.autograd.graph.increment_version(tables)
+        return None
+
     def _direction(self, gradient: Tensor, table: Tensor, state: State, group: Group) -> Tensor:
         gradient = super()._direction(gradient, table, state, group)
         if not group["momentum"]:
             return gradient
         gradient = sign_of(group) * gradient.to_dense()
-        if (earlier := state.get("momentum_buffer")) is None:
+        if (earlier := state.get(BUFFER)) is None:
             buffer = gradient
         else:
-            buffer = local_part(earlier).to_dense().mul_(group["momentum"]).add_(gradient, alpha=1 - group["dampening"])
-        state["momentum_buffer"] = buffer if (mesh := mesh_of(table)) is None else whole_of(buffer, mesh, table.shape)
+            buffer = local_part(earlier).mul_(group["momentum"]).add_(gradient, alpha=1 - group["dampening"])
+        state[BUFFER] = buffer if (mesh := mesh_of(table)) is None else whole_of(buffer, mesh, table.shape)
         return sign_of(group) * (gradient.add(buffer, alpha=group["momentum"]) if group["nesterov"] else buffer)
 
 

@@ -29,6 +29,7 @@ from .row_gather import RowGather, gather_rows
 THREADS = 256
 UNROLL = 4
 SHORT_UNROLL = 2  # where a row takes more registers for each byte; with 4, such sums took a tenth longer
+FAR_BEYOND_CACHE = 8  # times its size, from which gathered rows mostly miss it; SHORT_UNROLL then took a quarter longer
 STRIP_BYTES = (512, 256, 128)
 GATHERED_STRIP_BYTES = (256, 128)  # with 512, less of a strip stayed cached, and graphs took a tenth longer
 FINAL_STRIP_BYTES = 32  # the workspace is in the cache, and narrow strips finish it in few steps
@@ -125,6 +126,8 @@ def plan_segmented_reduce(
     while length:
         parts = choose_parts(rows, gather) if first else 1
         unroll = SHORT_UNROLL if gather or parts > 1 or has_ragged_rows(rows) else UNROLL
+        if gather and not gather.ties and gather.values.span_bytes > FAR_BEYOND_CACHE * hardware(where).cache_bytes:
+            unroll = UNROLL if parts == 1 else unroll
         split = choose_split(length, rows, hardware(where), strips_bytes, unroll, first, parts)
         left = 2 * split.chunks if split.chunks > 1 else 0
         partials = workspace(left * width, computed_in(table.dtype), where)

@@ -24,7 +24,6 @@ from .totals import finite_peak, joined, no_totals, reciprocal
 MOST_LANES, MOST_PARTS = 1024, 8
 MOST_COLUMNS = MOST_LANES * MOST_PARTS  # of a head, which a program holds whole
 UNROLL = 4
-LEAST_HEAD_BYTES = 128  # for one head of all nodes to be taken at a time, where all heads would not stay cached
 ELEMENTS = 4  # of a head for each thread, unless a vector has more
 
 
@@ -103,13 +102,11 @@ def plan_attention(
     }[job]
     lanes, warp = values.LANES, hardware(inputs.key.buffer.device).warp_size
     cuts = cut(segments, scalars.width * lanes)
-    head_bytes, cached = values.columns * inputs.key.dtype.itemsize, hardware(inputs.key.buffer.device).cache_bytes
-    is_by_head = head_bytes >= LEAST_HEAD_BYTES and 2 * rows * scalars.width * head_bytes > cached
     dtype: torch.dtype = softmax.peaks.dtype
     launch_walk(
         gems_graph_attention_kernel,
         cuts,
-        Walk(scalars.width, blocks, max(warp // lanes, 1), lanes, BY_PART=is_by_head),
+        Walk(scalars.width, blocks, max(warp // lanes, 1), lanes),
         merging(scalars.width, blocks, lanes),
         dtype,
         num_warps=max(lanes // warp, 1),
@@ -272,8 +269,10 @@ def _terms(
         by_query = tl.where(query + key > 0, 1, from_bits(inputs.factor, key.dtype))
         by_key, columns = by_query, (query + key) * by_query
         score = sum_block(columns * scale, shapes.of_keys)
+    # It also keeps the product apart from a subtraction. Fused, a large score would differ from its own maximum.
+    score = tl.where(live, score, float("-inf"))
     if JOB == "forward":
-        terms = tl.where(live, score, float("-inf")), live.to(score.dtype), value * keep
+        terms = score, live.to(score.dtype), value * keep
     else:
         weight = tl.where(live, tl.exp(tl.minimum(score - target[2], 0)) * target[3], 0)
         to_weight = tl.where(live, sum_block(target[1] * value, shapes.of_values) * keep, 0)

@@ -32,10 +32,12 @@ class Block(NamedTuple):
 
 
 @triton.jit
-def load_block(matrix: tl.tensor, at: tl.tuple, block: tl.tuple, DTYPE: tl.constexpr) -> tl.tensor:
+def load_block(
+    matrix: tl.tensor, at: tl.tuple, block: tl.tuple, DTYPE: tl.constexpr, EVICTION: tl.constexpr = None
+) -> tl.tensor:
     """[threads, elements]. `at` has each thread's row, part and mask. What is masked or beyond a part reads as 0."""
     starts, spread, mask = _places(matrix, at, block)
-    return load_columns(starts, spread, mask, block.SPLIT).to(DTYPE)
+    return load_columns(starts, spread, mask, block.SPLIT, EVICTION).to(DTYPE)
 
 
 @triton.jit

@@ -14,7 +14,7 @@ import triton.language as tl
 
 from ...runtime.device import hardware
 from ...runtime.operand import Pointer
-from ...runtime.sizes import ceil_div, floor_pow2, isqrt, maximum, minimum
+from ...runtime.sizes import ceil_div, floor_pow2, isqrt, less, maximum, minimum, where
 from ...runtime.tracing import launch, workspace
 from ..common.pdl import follow_primary
 from ..common.search import count_below
@@ -46,9 +46,8 @@ class Cuts(NamedTuple):
     owners: Pointer | None = None  # for each chunk, the segment whose first piece it takes, or -1
 
     def programs(self, walk: "Walk") -> int:
-        turns, parts = (walk.parts, 1) if walk.BY_PART else (1, walk.parts)
         counts = self.chunks, self.segments.rows
-        return turns * sum([ceil_div(self.segments.batches * count * parts, walk.UNITS) for count in counts])
+        return sum([ceil_div(self.segments.batches * count * walk.parts, walk.UNITS) for count in counts])
 
 
 class Walk(NamedTuple):
@@ -59,7 +58,6 @@ class Walk(NamedTuple):
     UNITS: int  # of a program; in a merge, the chunks of a step
     LANES: int  # threads of a unit
     MERGES: bool = False
-    BY_PART: bool = False  # whether one part of all rows is finished before the next, so that it stays cached
 
 
 def cut(segments: Segments, threads_a_place: int, depth: int = 1) -> Cuts:
@@ -68,6 +66,8 @@ def cut(segments: Segments, threads_a_place: int, depth: int = 1) -> Cuts:
     to_fill_the_card = segments.length * threads // busy
     to_match_the_merge = isqrt(segments.length // (segments.rows * depth))
     steps = minimum(maximum(floor_pow2(maximum(to_fill_the_card, to_match_the_merge)), FEWEST_STEPS), MOST_STEPS)
+    if not segments.keys:  # each chunk then searches for its segment, which is wasted if short ones fill the card
+        steps = where(less(segments.rows * threads * depth, busy), steps, MOST_STEPS)
     size = depth * steps
     return Cuts(segments, size, ceil_div(segments.length, size), floor_pow2(segments.rows))
 
@@ -118,15 +118,11 @@ def find_piece(cuts: tl.tuple, walk: tl.tuple, OPERATOR: tl.constexpr) -> tl.tup
     chunk, and whether the program has chunks and not whole segments.
     """
     offsets, batches, rows, length = cuts.segments[0], cuts.segments[1], cuts.segments[2], cuts.segments[3]
-    program, parts, first_part = tl.program_id(0), walk.parts, 0
-    if walk.BY_PART:
-        programs = tl.cdiv(batches * cuts.chunks, walk.UNITS) + tl.cdiv(batches * rows, walk.UNITS)
-        program, parts, first_part = program % programs, 1, program // programs
-    first_programs = tl.cdiv(batches * cuts.chunks * parts, walk.UNITS)
-    has_chunks = program < first_programs
-    program -= tl.where(has_chunks, 0, first_programs)
+    first_programs = tl.cdiv(batches * cuts.chunks * walk.parts, walk.UNITS)
+    has_chunks = tl.program_id(0) < first_programs
+    program = tl.program_id(0) - tl.where(has_chunks, 0, first_programs)
     unit = program * walk.UNITS + tl.arange(0, walk.UNITS * walk.LANES) // walk.LANES
-    item, part, each = unit // parts, first_part + unit % parts, tl.where(has_chunks, cuts.chunks, rows)
+    item, part, each = unit // walk.parts, unit % walk.parts, tl.where(has_chunks, cuts.chunks, rows)
     exists, batch, row = item < batches * each, tl.minimum(item // each, batches - 1), item % each
     place = row * cuts.size
     offsets += batch * (rows + 1)

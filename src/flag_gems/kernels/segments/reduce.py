@@ -24,7 +24,7 @@ from .totals import collapsed, joined, no_totals
 
 UNROLL = 8
 WARPS = 1  # with more, all wait for the longest segment of any, which took up to 40% longer
-THREAD_BYTES = 16
+STREAMS = True
 MERGED_COLUMNS = 128
 LEAST_SHARED_LENGTH = 8  # the mean length of segments from which several threads share one of narrow rows
 
@@ -51,6 +51,7 @@ class Terms(NamedTuple):
     JOB: str
     DEPTH: int = 1  # threads that take a segment's rows in turns, so that together they read whole sectors
     LANES: int = 1  # threads across a row, if DEPTH is over 1
+    EVICTION: str = ""  # the cache's policy for the data
 
 
 class Division(NamedTuple):
@@ -69,7 +70,9 @@ def divide_work(segments: Segments, terms: Terms, width: int, *also_read: Operan
         lanes = int(ceil_pow2(parts))
         depth = SECTOR_BYTES // (lanes * vector * itemsize)
         terms, parts = terms._replace(DEPTH=depth, LANES=lanes), lanes * depth
-    split = Split(vector, 1 if depth > 1 else parts_for(parts, vector * itemsize, THREAD_BYTES))
+    split = Split(vector, 1 if depth > 1 else parts_for(parts, vector * itemsize))
+    if split.parts == 1 and not terms.order and STREAMS:  # no later load wants the rest of a sector
+        terms = terms._replace(EVICTION="evict_first")
     columns, parts = split.vector * split.parts, ceil_div(parts, split.parts)
     threads = WARPS * hardware(terms.data.buffer.device).warp_size
     walk = Walk(parts, (Block(width, columns, 1, split),) * len(RULES[terms.JOB]), threads, 1)
@@ -193,7 +196,7 @@ def load_terms(
         sources += ((row, at[1], wanted),)
     loaded = ()  # type: tl.tuple
     for ahead in tl.static_range(UNROLL):
-        item = load_block(terms.data, sources[ahead], block, DTYPE)
+        item = load_block(terms.data, sources[ahead], block, DTYPE, terms.EVICTION)
         other = load_block(terms.other, sources[ahead], block, DTYPE) if terms.JOB == "dots" else item
         loaded += ((item, other, sources[ahead]),)
     return loaded

@@ -31,7 +31,9 @@ HOOKS = [
 
 WANTS_WEIGHTS = "it was asked for its attention weights. Leave out return_attention_weights where you don't need them."
 ODD_EDGE_FEATURES = "its edge_attr does not go with its edge_dim. Give it both, with a row for each edge, or neither."
-REVERSED_PAIR = "it takes a pair of features with flow='target_to_source'. Flip edge_index, and keep the default flow."
+REVERSED_PAIR = (
+    "its ends have different features, with flow='target_to_source'. Flip edge_index, and keep the default flow."
+)
 USES_PYG_LIB = "it may use pyg-lib, whose results differ. Set torch_geometric.backend.use_segment_matmul = False."
 
 
@@ -242,7 +244,13 @@ def _what_is_unusual(layer: Any, owner: type, x: Any, edge_index: Any, dtypes: A
         is_plain(edges, INDEX_DTYPES) and edges.device == first.device and edges.dim() == 2 and edges.shape[0] == 2
     ):
         return reasons.ODD_INDEX
-    return REVERSED_PAIR if others and layer.flow != "source_to_target" else None
+    if layer.flow == "source_to_target":
+        return None
+    # Where PyTorch Geometric could not generate a class's code, it takes the two ends' features the other way round.
+    is_generated = layer.propagate.__module__.endswith("_propagate") and (
+        owner.__name__ not in ("GATConv", "GATv2Conv") or layer.edge_updater.__module__.endswith("_edge_updater")
+    )
+    return None if is_generated and not others else REVERSED_PAIR
 
 
 def _is_on() -> bool:

@@ -90,6 +90,14 @@ def each_added(tensors: Sequence[Tensor], numbers: Sequence[int]) -> Sequence[Te
     return torch._foreach_add(list(tensors), list(numbers))
 
 
+def add_each(tensors: list[Tensor], others: list[Tensor], factor: float) -> None:
+    torch._foreach_add_(tensors, others, alpha=factor)
+
+
+def multiply_each(tensors: list[Tensor], factor: float) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
 def increment_each(tensors: list[Tensor]) -> None:
     torch._foreach_add_(tensors, _ONE, alpha=1)  # a number would be made a tensor for each
 
