@@ -13,6 +13,7 @@ from flag_gems.kernels.segments import pieces
 from flag_gems.ops.graph import attention
 
 from ..accuracy_utils import DEVICE, indices
+from ..fused.test_compile_pass import graphs  # noqa: F401 (a fixture)
 from .test_torch_geometric import NODES, WIDTH, fused_calls, graph, pyg, reason_for, reported, results
 
 pytestmark = [pytest.mark.filterwarnings("ignore:The usage of `scatter"), pytest.mark.usefixtures("any_size_is_fused")]
@@ -230,6 +231,7 @@ def test_scripting_inside_a_context():
 
 
 @pytest.mark.parametrize("name", ATTENTION + RELATIONAL)
+@pytest.mark.usefixtures("graphs")
 def test_a_compiled_layer_gets_the_same_kernels_without_a_break(name):
     torch.compiler.reset()
     given, layer = inputs(name), made(name)
@@ -237,16 +239,17 @@ def test_a_compiled_layer_gets_the_same_kernels_without_a_break(name):
     if name in ("TransformerConv", "FastRGCNConv"):  # Dynamo then remembers the layer's own `forward`
         torch.compile(layer, backend="eager")(*given)
     with flag_gems.use_gems() as gems:
-        torch.testing.assert_close(results(torch.compile(layer, backend="aot_eager", fullgraph=True), *given), expected)
+        torch.testing.assert_close(results(torch.compile(layer, fullgraph=True), *given), expected)
     assert gems.report()["gather_reduce" if name in RELATIONAL else "graph_attention"]["gems"] == 2
 
 
 @pytest.mark.parametrize("name", ["GAT", "GATv2"])
 @pytest.mark.parametrize("options", [{}, {"edge_dim": 2}], ids=["whole", "with a graph break"])
+@pytest.mark.usefixtures("graphs")
 def test_a_compiled_model_serves_every_size(name, options):
     torch.compiler.reset()
     model = pyg.GAT(WIDTH, 4, 2, heads=2, v2=name == "GATv2", **options).to(DEVICE, torch.float64)
-    compiled = torch.compile(model, backend="aot_eager", dynamic=True, fullgraph=not options)
+    compiled = torch.compile(model, dynamic=True, fullgraph=not options)
     for nodes, count in (7, 30), (9, 21):
         x, edges = torch.randn(nodes, WIDTH, device=DEVICE).double(), indices(nodes, (2, count))
         given = x, edges, None, x[edges[0], :2] if options else None
@@ -292,6 +295,15 @@ def test_inductor_keeps_the_states_apart():
         with flag_gems.use_gems(exclude=excluded) as gems:
             torch.testing.assert_close(results(compiled, *given), expected)
         assert gems.report().get("graph_attention", {"gems": 0})["gems"] == calls
+
+
+@pytest.mark.usefixtures("graphs")
+@pytest.mark.parametrize(("backend", "is_fused"), [("flag_gems", True), ("eager", False)])
+def test_only_backends_that_know_our_operators_get_them(backend, is_fused):
+    torch.compiler.reset()
+    with flag_gems.use_gems() as gems:
+        torch.compile(made("TransformerConv"), backend=backend)(*graph())
+    assert ("graph_attention" in gems.report()) == is_fused
 
 
 def test_an_exported_layer_needs_nothing_of_ours():

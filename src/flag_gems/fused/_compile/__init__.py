@@ -25,8 +25,15 @@ def _settings() -> tuple[bool, ...]:
     return state.can_run_kernels(), INTERPRETED
 
 
+_FILES = sorted(Path(__file__).parents[1].rglob("*.py"))
+_rewriting = dynamo.Rewriting(_rewrite, _FILES, _settings, lambda: state.is_on(NAME), _count)
+
+
+def takes_our_operators() -> bool:
+    """Whether the function that Dynamo is tracing goes to Inductor, inside a context. Other backends may not know them."""
+    return state.is_on(NAME) and _rewriting.is_in_use() and not torch.compiler.is_exporting()
+
+
 def install() -> None:
-    files = sorted(Path(__file__).parents[1].rglob("*.py"))
-    rewriting = dynamo.Rewriting(_rewrite, files, _settings, lambda: state.is_on(NAME), _count)
-    state.adapters.add(NAME, dynamo.MODULE, rewriting.new_switch)
-    when_imported(dynamo.MODULE, lambda: rewriting.register("flag_gems"))
+    state.adapters.add(NAME, dynamo.MODULE, _rewriting.new_switch)
+    when_imported(dynamo.MODULE, lambda: _rewriting.register("flag_gems"))

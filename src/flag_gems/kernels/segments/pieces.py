@@ -15,7 +15,7 @@ import triton.language as tl
 from ...runtime.device import hardware
 from ...runtime.operand import Pointer
 from ...runtime.sizes import ceil_div, floor_pow2, isqrt, less, maximum, minimum, where
-from ...runtime.tracing import launch, workspace
+from ...runtime.tracing import INT32_LIMIT, launch, workspace
 from ..common.pdl import follow_primary
 from ..common.search import count_below
 from .blocks import Block, load_block, store_block
@@ -24,7 +24,7 @@ from .totals import collapsed, joined, no_totals
 FEWEST_STEPS, MOST_STEPS = 32, 256  # of a thread through a chunk
 BUSY_THREADS = 1024  # for each SM, from which the card is full
 CHUNKS_A_MERGE = tl.constexpr(8)  # few have anything to merge, so a program looks at several
-MERGED_ELEMENTS, MOST_MERGED_CHUNKS = 2048, 64  # in one step of a merge
+MERGED_ELEMENTS, MOST_MERGED_CHUNKS = 6144, 64  # in one step of a merge
 OFFSETS_BLOCK = tl.constexpr(256)
 
 
@@ -73,8 +73,8 @@ def cut(segments: Segments, threads_a_place: int, depth: int = 1) -> Cuts:
 
 
 def merging(parts: int, blocks: Sequence[Block], lanes: int) -> Walk:
-    chunks = MERGED_ELEMENTS // (lanes * max(block.elements for block in blocks))
-    return Walk(parts, tuple(blocks), min(max(chunks, 1), MOST_MERGED_CHUNKS), lanes, True)
+    chunks = floor_pow2(MERGED_ELEMENTS // (lanes * sum(block.elements for block in blocks)))
+    return Walk(parts, tuple(blocks), min(chunks, MOST_MERGED_CHUNKS), lanes, True)
 
 
 def launch_walk(
@@ -82,7 +82,8 @@ def launch_walk(
 ) -> None:
     """Launches the walk and its merge. The totals have that dtype."""
     chunks, device = cuts.segments.batches * cuts.chunks, cuts.segments.offsets.buffer.device
-    cuts = cuts._replace(owners=workspace(chunks, torch.int64, device))
+    is_wide = cuts.segments.batches * cuts.segments.rows >= INT32_LIMIT
+    cuts = cuts._replace(owners=workspace(chunks, torch.int64 if is_wide else torch.int32, device))
     partials = tuple([workspace(chunks * block.width, dtype, device) for block in walk.blocks])
     arguments |= {"launch_pdl": True, "cuts": cuts, "partials": partials}
     launch(kernel, cuts.programs(walk), num_warps=num_warps, walk=walk, **arguments)

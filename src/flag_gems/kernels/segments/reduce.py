@@ -24,8 +24,7 @@ from .totals import collapsed, joined, no_totals
 
 UNROLL = 8
 WARPS = 1  # with more, all wait for the longest segment of any, which took up to 40% longer
-STREAMS = True
-MERGED_COLUMNS = 128
+MERGED_COLUMNS = 512
 LEAST_SHARED_LENGTH = 8  # the mean length of segments from which several threads share one of narrow rows
 
 # What each job adds up. The last four serve spread.py and softmax.py.
@@ -71,7 +70,7 @@ def divide_work(segments: Segments, terms: Terms, width: int, *also_read: Operan
         depth = SECTOR_BYTES // (lanes * vector * itemsize)
         terms, parts = terms._replace(DEPTH=depth, LANES=lanes), lanes * depth
     split = Split(vector, 1 if depth > 1 else parts_for(parts, vector * itemsize))
-    if split.parts == 1 and not terms.order and STREAMS:  # no later load wants the rest of a sector
+    if split.parts == 1 and not terms.order:  # no later load wants the rest of a sector
         terms = terms._replace(EVICTION="evict_first")
     columns, parts = split.vector * split.parts, ceil_div(parts, split.parts)
     threads = WARPS * hardware(terms.data.buffer.device).warp_size

@@ -1,6 +1,6 @@
 """The layers that are fused whole: those with attention, and the relational ones. Also min and max over a CSR matrix.
 
-Dynamo traces this code, so a compiled layer gets the same operators.
+Dynamo traces this code, so a layer that Inductor compiles gets the same operators.
 """
 
 import functools
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...dispatch import counts, state
-from ...fused import _attention, _operator
+from ...fused import _attention, _compile, _operator
 from ...fused._thresholds import why_relations_stay_apart
 from ...kernels.common.dtypes import rounds
 from ...ops._common.checks import FLOATS, INDEX_DTYPES
@@ -261,7 +261,7 @@ def _is_on() -> bool:
 
 def _is_on_for_compile() -> bool:
     """Dynamo asks once. It keeps a function's code for each state of "torch_compile"."""
-    return state.is_on(NAME) and state.is_on("torch_compile") and not torch.compiler.is_exporting()
+    return state.is_on(NAME) and _compile.takes_our_operators()
 
 
 def _is_fused(layer: Any, reason: str | None) -> bool:

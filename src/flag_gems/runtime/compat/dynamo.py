@@ -8,6 +8,7 @@ import functools
 import inspect
 import operator
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -46,6 +47,11 @@ class Rewriting:
         self.rewrite, self.files, self.settings = rewrite, tuple(map(str, files)), settings
         self._is_wanted, self._count = is_wanted, count
         self._stance: Any = None  # Dynamo's own `_callback_from_stance`
+        self._name, self._latest = "", threading.local()
+
+    def is_in_use(self) -> bool:
+        """Whether the compiled function that this thread called last gets the pass. Ask only while it is switched on."""
+        return getattr(self._latest, "gets_the_pass", False)
 
     def new_switch(self) -> Callable[[bool], None]:
         frames, patch = sys.modules[MODULE].eval_frame, self._callback_for
@@ -66,6 +72,7 @@ class Rewriting:
         def backend(graph: Any, inputs: Any, mode: str | None = None, options: Any = None) -> Any:
             return self.compiled(torch._TorchCompileInductorWrapper(mode, options, None), graph, inputs)
 
+        self._name = name
         sys.modules[MODULE].register_backend(backend, name)
 
     def compiled(self, inductor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -102,6 +109,7 @@ class Rewriting:
             return callback
         backend = sys.modules[MODULE].eval_frame.innermost_backend(callback)
         is_inductor = type(backend) in (torch._TorchCompileInductorWrapper, _inductor_class(self))
+        self._latest.gets_the_pass = is_inductor or getattr(backend, "compiler_name", None) == self._name
         return _Callback(self, callback, backend) if is_inductor else callback
 
 
