@@ -30,7 +30,7 @@ _rewriting = dynamo.Rewriting(_rewrite, _FILES, _settings, lambda: state.is_on(N
 
 
 def takes_our_operators() -> bool:
-    """Whether the function that Dynamo is tracing goes to Inductor, inside a context. Other backends may not know them."""
+    """Whether what Dynamo is tracing goes to Inductor, inside a context. Other backends may not know them."""
     return state.is_on(NAME) and _rewriting.is_in_use() and not torch.compiler.is_exporting()
 
 

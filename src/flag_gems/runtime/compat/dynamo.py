@@ -50,7 +50,7 @@ class Rewriting:
         self._name, self._latest = "", threading.local()
 
     def is_in_use(self) -> bool:
-        """Whether the compiled function that this thread called last gets the pass. Ask only while it is switched on."""
+        """While it is switched on: whether the compiled function that this thread called last gets the pass."""
         return getattr(self._latest, "gets_the_pass", False)
 
     def new_switch(self) -> Callable[[bool], None]:
