@@ -32,6 +32,8 @@ INDEXING = [
     "index_add",
     "index_select",
     *[f"index_reduce.{reduce}" for reduce in ("prod", "mean", "amax", "amin")],
+    "_segment_reduce.lengths",
+    "_segment_reduce.offsets",
     "index_copy",
     "index_fill",
     "take",
@@ -65,6 +67,9 @@ def samples(name, dtype, most=None, requires_grad=False):
     if not is_ours or dtype not in operator_named(name).supported_dtypes(DEVICE):
         pytest.skip("the operator lacks this dtype")
     found = list(operators()[name].sample_inputs(DEVICE, dtype, requires_grad=requires_grad))
+    for sample in found if name.endswith((".amax", ".amin")) else ():
+        if not sample.kwargs.get("include_self", True):  # PyTorch would give it a share of the gradient if it tied
+            sample.input.detach().fill_(100)
     return found[:: -(-len(found) // (most or len(found)))]
 
 

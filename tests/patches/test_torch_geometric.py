@@ -14,7 +14,7 @@ import flag_gems
 from flag_gems.dispatch import state
 from flag_gems.fused import _thresholds
 from flag_gems.patches import _torch_geometric as adapter
-from flag_gems.patches._torch_geometric import layers, messages
+from flag_gems.patches._torch_geometric import attention, messages, relations
 from flag_gems.runtime.device import Hardware
 
 from ..accuracy_utils import DEVICE, ROOT, indices, run_python
@@ -23,7 +23,7 @@ pyg = pytest.importorskip("torch_geometric.nn")
 pytestmark = [pytest.mark.filterwarnings("ignore:The usage of `scatter"), pytest.mark.usefixtures("any_size_is_fused")]
 
 NODES, WIDTH = 7, 4
-FUSED = {*messages.LAYERS, *layers.FORMULAS, *layers.RELATIONAL}
+FUSED = {*messages.LAYERS, *attention.FORMULAS, *relations.LAYERS}
 
 
 @pytest.fixture

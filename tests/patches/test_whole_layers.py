@@ -144,6 +144,20 @@ def test_what_is_not_recognised_runs_as_before(make, why):
     assert why in reason_for(make(), *graph())
 
 
+@pytest.mark.parametrize("name", ["GATv2Conv", "GCNConv"])
+def test_a_method_that_is_replaced_on_the_librarys_own_class_is_run(name, monkeypatch):
+    layer, aggregate = getattr(pyg, name)(WIDTH, WIDTH), pyg.MessagePassing.aggregate
+    monkeypatch.setattr(pyg.MessagePassing, "aggregate", lambda *given, **named: 2 * aggregate(*given, **named))
+    assert "its own aggregate()" in reason_for(layer, *graph())
+
+
+@pytest.mark.parametrize(("name", "att"), [("GATConv", "att_src"), ("GATv2Conv", "att")])
+def test_heads_may_share_their_att(name, att):
+    layer = made(name)
+    setattr(layer, att, torch.nn.Parameter(torch.randn(1, 1, 6)))
+    assert fused_calls(layer, *graph()) == 1
+
+
 def test_other_adjacencies_devices_and_transforms_run_as_before():
     from torch_geometric.utils import to_torch_csr_tensor
 

@@ -301,3 +301,12 @@ def test_a_momentum_buffer_of_another_shape_is_refused_before_any_update():
     with pytest.raises(RuntimeError, match="does not fit its table"):
         twins.ours.step()
     twins.assert_same_weights()
+
+
+@pytest.mark.parametrize("options", [{"dampening": 0.25}, {"nesterov": True, "maximize": True}], ids=str)
+def test_momentum_of_a_table_with_a_hook(options):
+    twins = Twins(optimizer="SGD", lr=0.1, momentum=0.5, **options)
+    twins.layer[1].weight.register_hook(lambda grad: grad)
+    for _ in range(3):
+        twins.backward(), twins.step()
+    twins.assert_same_weights()

@@ -1,12 +1,15 @@
-"""Sends PyTorch Geometric's layers to the fused operators. messages.py takes the sums, and layers.py whole layers."""
+"""Sends PyTorch Geometric's layers to the fused operators. messages.py takes sums, and the rest whole layers."""
 
 import functools
 import sys
 from collections.abc import Callable
+from typing import Any
+
+import torch
 
 from ...runtime.fallback import warn_of_slow_path
-from .._redirection import can_redirect
-from .layers import redirections
+from .._redirection import Redirection, can_redirect
+from . import adjacency, attention, layers, relations
 from .messages import Selections
 from .reasons import NAME
 
@@ -15,13 +18,25 @@ RELEASES = ("2.6.", "2.7.", "2.8.")
 
 class _Adapter:
     def __init__(self) -> None:
-        self.whole = redirections(sys.modules[NAME])
+        self.whole = _redirections(sys.modules[NAME])
         self.selections = Selections(sys.modules[NAME], {redirection.function for redirection in self.whole})
 
     def switch(self, on: bool) -> None:
         self.selections.switch(on)
         for redirection in self.whole:
             redirection.switch(on)
+
+
+def _redirections(library: Any) -> list[Redirection]:
+    """What somebody else has wrapped is left alone."""
+
+    def owners(names: Any) -> list[Any]:
+        return [owner for name in names if can_redirect((owner := getattr(library.nn.conv, name)).forward)]
+
+    torch.compiler.assume_constant_result(layers.is_on_for_compile)
+    found = list(map(attention.redirected, owners(attention.FORMULAS)))
+    found += [relations.redirected(owner, library) for owner in owners(relations.LAYERS)]
+    return found + [adjacency.redirected(spmm) for spmm in [library.utils.spmm] if can_redirect(spmm)]
 
 
 def is_known(release: str) -> bool:

@@ -68,6 +68,7 @@ class Selections:
         self._whole, self._several = whole, library.nn.aggr.MultiAggregation
         self._base, self._aggregation = library.nn.MessagePassing, library.nn.Aggregation
         self._messages = {getattr(library.nn.conv, name).message for name in LAYERS}
+        self._methods = reasons.methods_of(self._base, METHODS)
         self._attention = library.nn.GATConv.edge_update
         self._reductions = {getattr(library.nn.aggr, name): reduce for name, reduce in AGGREGATIONS.items()}
         if library.typing.WITH_TORCH_SCATTER:  # which gives an extreme's whole gradient to one of its ties
@@ -137,7 +138,7 @@ class Selections:
     def _what_is_unusual(self, layer: Any, x: Tensor, index: Tensor) -> str | None:
         if _method(layer, "message") not in self._messages:
             return own_method("message")
-        if reason := reasons.what_watches(layer) or reasons.first_replaced(layer, self._base, METHODS):
+        if reason := reasons.what_watches(layer) or reasons.first_replaced(layer, self._methods):
             return reason
         edge_update = _method(layer, "edge_update")
         if edge_update is not self._base.edge_update and (edge_update, x.dim()) != (self._attention, 3):

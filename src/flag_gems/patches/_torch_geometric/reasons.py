@@ -9,6 +9,7 @@ from torch import Tensor
 from ...dispatch.counts import Outcome
 from ...fused._thresholds import BY_HAND
 from ...runtime.compat.tensors import PLAIN, has_hooks, is_subclass_like, is_transforming
+from .._redirection import can_redirect
 
 NAME = "torch_geometric"
 HOOKS = [f"_{stage}_forward_{when}hooks" for stage in ("message", "aggregate") for when in ("pre_", "")]
@@ -38,12 +39,17 @@ def other_aggregation(kind: type, known: Iterable[str]) -> str:
     return f"it aggregates with {kind.__name__}. We fuse {choices}."
 
 
-def first_replaced(layer: Any, owner: type, names: Iterable[str]) -> str | None:
-    """The first of these methods that is not the owner's."""
+def methods_of(owner: type, names: Iterable[str]) -> dict[str, Any]:
+    """As the library defines them. One that somebody else has replaced already is None."""
+    found = {name: getattr(owner, name) for name in names}
+    return {name: own if can_redirect(own) and own.__module__.startswith(NAME) else None for name, own in found.items()}
+
+
+def first_replaced(layer: Any, methods: dict[str, Any]) -> str | None:
     kind, own = type(layer), layer.__dict__
-    for name in names:
+    for name, known in methods.items():
         method = getattr(kind, name)
-        if name in own or not (method is getattr(owner, name) or _is_generated(method, name)):
+        if name in own or not (method is known or _is_generated(method, name)):
             return own_method(name)
     return None
 
