@@ -65,6 +65,19 @@ def test_attention_on_a_large_graph_shares_its_sorts(monkeypatch):
     assert len(kept()) == 2
 
 
+def test_attention_takes_its_gradient_on_its_own_edges_when_a_buffer_serves_two_graphs(monkeypatch):
+    monkeypatch.setattr(_thresholds, "LEAST_SHARED_ATTENTION_EDGES", 30)
+
+    def with_another_graph_between(**given):
+        out, first = graph_attention(**given), given["dst"].clone()
+        given["dst"].data.copy_(first.flip(0))
+        graph_attention(**given)
+        given["dst"].data.copy_(first)
+        return out
+
+    attention.assert_as_in_float64(with_another_graph_between, attention.written_out, attention.arguments("dot"))
+
+
 CHANGES = {
     "one entry": lambda index: index.data[-1:].add_(1).remainder_(7),
     "two exchanged": lambda index: index.data[:2].copy_(index[:2].flip(0)),

@@ -109,18 +109,20 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     tensors, by_dst, ctx.form = inputs[:9], inputs[9], inputs[10:]
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(output[1], *tensors, output[2] if by_dst is None else by_dst)
+    # A shared sort is not saved, since a later call may write another index's into it.
+    ctx.save_for_backward(output[1], *tensors, output[2] if by_dst is None else None)
 
 
 def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     if grad is None:
         return (None,) * 13
-    saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[:6]
+    (*saved, own_sort), wanted = ctx.saved_tensors, ctx.needs_input_grad[:6]
     if torch.is_grad_enabled() or is_transforming() or switched_off():
-        found = _unfused.attention_gradients(grad, *saved, None, *ctx.form, wanted[5])
+        found = _unfused.attention_gradients(grad, *saved, None, None, *ctx.form, wanted[5])
     else:
-        _, _, key, *_, src, _, _ = saved
-        found = _gradients(grad, *saved, _shared_sort(src, key), *ctx.form, wanted[5])
+        _, query, key, *_, src, dst = saved
+        by_dst = sorted_edges(dst, query.shape[0]) if own_sort is None else own_sort
+        found = _gradients(grad, *saved, by_dst, _shared_sort(src, key), *ctx.form, wanted[5])
     return *[gradient if wants else None for gradient, wants in zip(found, wanted, strict=True)], *[None] * 7
 
 
