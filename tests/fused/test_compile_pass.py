@@ -11,8 +11,9 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.utils.checkpoint import checkpoint
 
 import flag_gems
-from flag_gems.fused import _thresholds
+from flag_gems.fused import _thresholds, graph_attention
 from flag_gems.fused._compile import rewriting
+from flag_gems.modules import BlockSparseLinear
 from flag_gems.runtime.device import Hardware
 
 from ..accuracy_utils import DEVICE, data, determinism, indices
@@ -257,6 +258,14 @@ def reasons_of(function, *given):
     row = gems.report()["torch_compile"]
     assert row["gems"] + row["native"] == 2
     return list(row["reasons"])
+
+
+def test_of_our_own_operators_only_the_fused_ones_count_as_fusing():
+    pruned, x = BlockSparseLinear(16, 16, 16, device=DEVICE), data((NODES, 16))
+    edges = indices(NODES, (2, EDGES))
+    (reason,) = reasons_of(torch.compile(pruned, fullgraph=True), x)
+    assert rewriting.NO_SUM in reason
+    assert not reasons_of(torch.compile(graph_attention, fullgraph=True), *[x[:, None]] * 3, *edges)
 
 
 @pytest.mark.parametrize(

@@ -40,9 +40,10 @@ UNKNOWN_TERMS = f"what it sums is not a contiguous product of weights and rows t
 
 def rewrite(graph: Graph) -> str | None:
     """If nothing was fused, returns why not: the reason of the largest sum, with what to do."""
-    edges, has_fused, largest, reason = _Edges(), False, -1, NO_SUM
+    edges, largest, reason = _Edges(), -1, NO_SUM
+    has_fused = any(node.target is _primitives.sorted_edges for node in graph.nodes)  # each fused sum needs a sort
     for node in list(graph.nodes):
-        value, has_fused = value_of(node), has_fused or getattr(node.target, "namespace", None) == "flag_gems"
+        value = value_of(node)
         if not (isinstance(value, Tensor) and value.device.type == device and value.dtype in FLOATS and node.users):
             continue
         try:
