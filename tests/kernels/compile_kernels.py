@@ -136,6 +136,7 @@ def train_tables(dtype):
     tables(ids, None, weights).sum().backward()
     kind(tables.parameters()).step()
     tables[0].weight.grad.norm()
+    optim.SGD(tables.parameters(), momentum=0.9, nesterov=dtype == torch.float32).step()
 
 
 def reduce_edges(dtype):

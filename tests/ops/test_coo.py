@@ -252,15 +252,16 @@ def test_a_fallback_keeps_nothing_alive():
 @pytest.mark.index_add_
 @pytest.mark.parametrize("maximize", [False, True])
 @pytest.mark.parametrize("kind", [torch.optim.Adagrad, torch.optim.SparseAdam])
-def test_an_optimizer_sorts_each_gradient_once(kind, maximize, launches):
-    gradients, found = [rows(), rows().coalesce()], []
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_an_optimizer_sorts_each_gradient_once(kind, maximize, dtype, launches):
+    gradients, found = [rows().to(dtype), rows().coalesce().to(dtype)], []
     for context in contextlib.nullcontext(), flag_gems.use_gems(strict=True):
-        found.append([torch.nn.Parameter(torch.ones(gradient.shape, device=DEVICE)) for gradient in gradients])
+        found.append([torch.nn.Parameter(torch.ones_like(gradient.to_dense())) for gradient in gradients])
         for table, gradient in zip(found[-1], gradients, strict=True):
             table.grad = gradient
         with context, torch.sparse.check_sparse_tensor_invariants(False):
             kind(found[-1], lr=0.5, maximize=maximize).step()
-    torch.testing.assert_close(*found)
+    torch.testing.assert_close(*found, **{} if dtype == torch.float32 else {"atol": 0.02, "rtol": 0.02})
     assert not any(map(vars, gradients))
     assert launches.kernels.count("gems_rank_sort_kernel") == 1
 

@@ -99,7 +99,7 @@ def test_a_buffer_may_take_the_next_gradient_before_the_step():
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize(("order", "foreach"), [(2, None), (2, True), (1, None), (torch.inf, None)])
+@pytest.mark.parametrize(("order", "foreach"), [(2, None), (2, True), (1, None), (2.5, None), (torch.inf, None)])
 def test_clipping_by_norm(engine, order, foreach):
     twins, dense = Twins(**ADAGRAD), nn.Parameter(torch.zeros(2, device=DEVICE))
     twins.backward()
@@ -111,6 +111,16 @@ def test_clipping_by_norm(engine, order, foreach):
     close(dense.grad, copied.grad)
     twins.step()
     twins.assert_same_weights()
+
+
+@pytest.mark.parametrize("order", [1, 2, 3, torch.inf])
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf, 0])
+def test_a_norm_shows_what_is_not_finite(engine, order, value):
+    layer = EmbeddingBagCollection([(3, 8), (3, 4)], device=DEVICE)
+    out = layer([torch.ones(1, 1, dtype=torch.int64, device=DEVICE)] * 2)
+    out.backward(torch.tensor([[0, 0, 0, 0, 0, value, 0, 0, 0, -2.0, 0, 0]], device=DEVICE))
+    found = [float(table.grad.norm(order)) for table in layer.parameters()]
+    assert found == pytest.approx([abs(value), 2], nan_ok=True)
 
 
 def test_scaling_reaches_aliases_and_not_copies():

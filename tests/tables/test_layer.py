@@ -116,15 +116,35 @@ def test_over_2_to_the_31_elements():
     assert large[[0, 8, last - 1, last], -1].tolist() == [0.5, 1, 2, 1.5]
 
 
-def test_launches_do_not_grow_with_the_tables(launches):
+def test_the_meta_device_gives_shapes():
+    layer = EmbeddingBagCollection([(3, 2), (4, 5)], "sum", device="meta", dtype=torch.float16)
+    ids, weights = torch.empty(7, dtype=torch.int64, device="meta"), torch.empty(7, device="meta", requires_grad=True)
+    out = layer(ids, ids, weights)
+    out.sum().backward()
+    assert (out.shape, out.dtype, out.is_meta) == ((3, 7), torch.float16, True)
+    assert [own.grad.shape for own in (*layer.parameters(), weights)] == [(3, 2), (4, 5), (7,)]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "dtype", "passes", "order"),
+    [
+        ("SparseAdam", {}, torch.float32, 1, 2),
+        ("SGD", {"momentum": 0.9}, torch.bfloat16, 2, torch.inf),
+    ],
+    ids=str,
+)
+def test_launches_do_not_grow_with_the_tables(launches, name, options, dtype, passes, order):
     counts = []
     for tables in 2, 12:
-        layer = EmbeddingBagCollection([(3 + k, 4 + 4 * k) for k in range(tables)], device=DEVICE)
-        optimizer, before = flag_gems.optim.SparseAdam(layer.parameters()), len(launches)
+        layer = EmbeddingBagCollection([(3 + k, 4 + 4 * k) for k in range(tables)], device=DEVICE, dtype=dtype)
+        optimizer, before = getattr(flag_gems.optim, name)(layer.parameters(), **options), len(launches)
         ids = torch.arange(12, device=DEVICE) % 3
-        layer(ids, torch.arange(0, 13, 12 // tables, device=DEVICE)).sum().backward()
-        nn.utils.clip_grad_norm_(layer.parameters(), 0.1)
-        optimizer.step()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            for _ in range(passes):
+                layer(ids, torch.arange(0, 13, 12 // tables, device=DEVICE)).sum().backward()
+            nn.utils.clip_grad_norm_(layer.parameters(), 0.1, order)
+            optimizer.step()
+        assert not {event.name for event in profile.events()} & {"aten::sort", "aten::coalesce", "aten::index_put_"}
         counts.append(len(launches) - before)
     assert counts[0] == counts[1] > 0
 

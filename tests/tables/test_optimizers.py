@@ -224,8 +224,9 @@ def test_bad_arguments():
 
 
 @pytest.mark.gpu
-def test_a_cuda_graph_replays_the_step():
-    twins, side = Twins([bag(50, 8), bag(9, 4)], "Adagrad", lr=0.1, eps=0.1), torch.cuda.Stream()
+@pytest.mark.parametrize(("name", "options"), [("Adagrad", {"lr": 0.1, "eps": 0.1}), SETTINGS[1]], ids=str)
+def test_a_cuda_graph_replays_the_step(name, options):
+    twins, side = Twins([bag(50, 8), bag(9, 4)], name, **options), torch.cuda.Stream()
     ids, offsets = torch.zeros(12, dtype=torch.int64, device=DEVICE), torch.arange(0, 13, 2, device=DEVICE)
 
     def ours():
@@ -309,4 +310,42 @@ def test_momentum_of_a_table_with_a_hook(options):
     twins.layer[1].weight.register_hook(lambda grad: grad)
     for _ in range(3):
         twins.backward(), twins.step()
+    twins.assert_same_weights()
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("dtype", "spacing"), [(torch.bfloat16, 2**-7), (torch.float16, 2**-10)], ids=str)
+def test_momentum_rounds_each_16_bit_row_once_and_at_random(engine, dtype, spacing):
+    layer = EmbeddingBagCollection([(9, 256), (1, 4), (6, 192)], "sum", device=DEVICE, dtype=dtype)
+    optimizer = optim.SGD(layer.parameters(), lr=spacing / 2, momentum=0.5)
+    every = [torch.arange(len(table), device=DEVICE)[None] for table in layer.parameters()]
+    for ids in every, [own[:, :3] for own in every]:
+        for table in layer.parameters():
+            nn.init.constant_(table, 1.5)
+        optimizer.zero_grad()
+        layer(ids).sum().backward()
+        optimizer.step()
+    for table in layer[0].weight, layer[2].weight:
+        moved, buffer = (1.5 - table.detach().double()) / spacing, optimizer.state[table]["momentum_buffer"]
+        assert moved.unique().tolist() == [0, 1]
+        assert [float(moved[:3].mean()), float(moved[3:].mean())] == pytest.approx([3 / 4, 1 / 4], abs=0.06)
+        assert (buffer[:3].unique().tolist(), buffer[3:].unique().tolist()) == ([1.5], [0.5])
+
+
+def test_momentum_goes_on_through_a_batch_without_ids(engine):
+    twins = Twins(None, "SGD", lr=0.1, momentum=0.5)
+    for longest in 3, 0:
+        twins.backward(Batch.drawn(twins.bags, longest=longest)), twins.step()
+    twins.assert_same_weights()
+
+
+@pytest.mark.parametrize(("name", "options"), [SETTINGS[1], *SETTINGS[3:]], ids=str)
+def test_a_step_that_strict_refuses_can_be_repeated(name, options):
+    twins = Twins([bag(5, 4)], name, **options)
+    twins.layer[0].weight.data = twins.layer[0].weight.data.t().contiguous().t()
+    for _ in range(2):
+        twins.backward()
+        with flag_gems.use_gems(strict=True), pytest.raises(flag_gems.FallbackError):
+            twins.ours.step()
+        twins.step()
     twins.assert_same_weights()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.common.dtypes import computed_in
+from ..kernels.common.dtypes import computed_in, rounds
 from ..kernels.gather.read import plan_read
 from ..kernels.scatter.segmented_reduce import plan_segmented_reduce
 from ..kernels.scatter.update import plan_in_order
@@ -117,7 +117,7 @@ def _sparse_add(inp: Operand, other: SparseOperand, alpha: Number, out: Operand)
     check_disjoint(out, index)
     access = access_slices(out, 0, index, apart_from(out, values))
     if other.is_coalesced:
-        plan_write(access, "add", alpha_bits)
+        plan_write(access, "add", alpha_bits, unique=rounds(out.dtype))  # an atomic would round the term first
     else:  # other libraries' optimizers pass coalesced rows without the mark
         plan_in_order(Rows.of(access)._replace(is_often_sorted=True), "add", alpha_bits)
     return out

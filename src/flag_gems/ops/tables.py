@@ -6,9 +6,13 @@ the tables, and `sizes` are their `Extents`.
 
 import torch
 
+from ..kernels.common.clear import zeroed_workspace
 from ..kernels.common.features import Extents, Features
 from ..kernels.gather.bags import BagResults, Bags, plan_bags
-from ..kernels.tables.rules import Rule, Targets
+from ..kernels.sort.choice import plan_sort
+from ..kernels.sort.rows import rows_of_index
+from ..kernels.tables.idle_rows import plan_idle_rows
+from ..kernels.tables.rules import EVERY_ROW, Rule, Targets
 from ..kernels.tables.terms import Lookups, Terms, plan_dots, plan_terms
 from ..kernels.tables.update import plan_table_update
 from ..runtime.executor import planner
@@ -111,14 +115,28 @@ def updated_tables(
     numbers: list[float],
     seed: int,
 ) -> Operand:
-    """Applies a `Rule` to the `Targets` that the facts describe. Returns what the rule "squares" finds, or nothing."""
+    """Applies a `Rule` to the `Targets` that the facts describe. Returns what the rule "norm" finds, or nothing."""
     _check(like, listed, gradient)
-    rule, length = Rule(name, *numbers, seed), listed.shape[1]  # type: ignore[arg-type, call-arg]
-    squares = zeroed(new((length,), torch.float32, like.device)) if name == "squares" else None
+    rule, length, extents = Rule(name, *numbers, seed), listed.shape[1], Extents(*sizes)  # type: ignore[arg-type, call-arg]
+    powers = zeroed(new((length,), torch.float32, like.device)) if name == "norm" else None
+    marks = zeroed_workspace(2 * (extents.keys // 2 + 1), torch.int8, like.device) if name in EVERY_ROW else None
+    targets = Targets(like.pointer, facts.pointer, powers and powers.pointer, marks and marks.pointer)
     if length:
-        targets = Targets(like.pointer, facts.pointer, squares and squares.pointer)
-        plan_table_update(targets, rule, Terms.of(as_contiguous(listed), scales), gradient, Extents(*sizes))
-    return squares or new((0,), torch.float32, like.device)
+        plan_table_update(targets, rule, Terms.of(as_contiguous(listed), scales), gradient, extents)
+    if marks and extents.keys:
+        plan_idle_rows(targets, rule, gradient, extents)
+    return powers or new((0,), torch.float32, like.device)
+
+
+@planner
+def sorted_keys(keys: Operand, bound: int) -> Operand:
+    """[2, keys]: a stable sort of keys that are all below the bound, and where each came from."""
+    check_operands(NAME, keys)
+    if not keys.numel:
+        return new((2, 0), torch.int32, keys.device)
+    rows = rows_of_index(keys, bound)
+    plan_sort(rows, out := new((2, keys.numel), rows.key_dtype, keys.device))
+    return out
 
 
 def _check(data: Operand, *others: Operand | None) -> None:

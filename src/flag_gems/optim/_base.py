@@ -2,7 +2,7 @@
 
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,6 @@ from ..kernels.common.dtypes import computed_in, rounds
 from ..kernels.tables.rules import Rule
 from ..modules._tables.gradient import TableGradient, by_rows
 from ..modules._tables.instances import ids_of_tables
-from ..modules._tables.recall import recalled
 from ..modules._tables.shards import local_part, mesh_of, whole_of
 from ..modules._tables.terms import Terms
 from ..runtime.compat import cuda
@@ -66,8 +65,13 @@ class TableOptimizer(torch.optim.Optimizer):
 
     # What each optimizer says for itself.
 
-    def _rule(self, group: Group, step: int) -> Rule:
+    def _rule(self, group: Group, state: State) -> Rule:
+        """Of the next step."""
         raise NotImplementedError
+
+    def _stage_of(self, state: State) -> Hashable:
+        """Tables for which this is equal get one rule."""
+        return next_step(state)
 
     def _first_value(self, group: Group) -> float:
         return group.get("initial_accumulator_value", 0.0)
@@ -75,7 +79,8 @@ class TableOptimizer(torch.optim.Optimizer):
     def _first_step(self) -> Any:
         return 0
 
-    def _count_step(self, states: Sequence[State]) -> None:
+    def _record_step(self, states: Sequence[State], tensors: Sequence[Tensor]) -> None:
+        """`tensors` are those of `_tensors_of`, which have been updated."""
         for state in states:
             if "step" in state:
                 state["step"] += 1
@@ -85,11 +90,6 @@ class TableOptimizer(torch.optim.Optimizer):
             raise RuntimeError("weight_decay option is not compatible with sparse gradients")
         if group.get("differentiable"):
             raise RuntimeError("differentiable=True is not supported for the tables of an EmbeddingBagCollection")
-
-    def _direction(self, gradient: Tensor, table: Tensor, state: State, group: Group) -> Tensor:
-        """What the rule takes for a gradient that is no terms. Its sign is still to be applied."""
-        decay = group.get("weight_decay")
-        return gradient + sign_of(group) * decay * local_part(table) if decay else gradient
 
     def _step_others(self, groups: list[Group]) -> None:
         # The hooks of `step` have run already.
@@ -110,23 +110,25 @@ class TableOptimizer(torch.optim.Optimizer):
         self._check(group, is_sparse=isinstance(source, Terms) or source.is_sparse)
         first, states = weights[0], self._states_of(weights, group)
 
-        def rule_at(step: int) -> Rule:
+        def rule_for(state: State) -> Rule:
             """The step seeds the rounding, so that a resumed run repeats the bits of one that never stopped."""
-            return self._rule(group, step)._replace(sign=sign_of(group), seed=step * rounds(first.dtype))
+            seed = next_step(state) if rounds(first.dtype) else 0
+            return self._rule(group, state)._replace(sign=sign_of(group), seed=seed)
 
-        if not (rounds(first.dtype) or group.get("lr_decay") or "betas" in group):
-            yield Update(source, group, rule_at(1), numbers, weights, states)
-            return
-        if cuda.is_capturing(first.device):
+        needs_count = rounds(first.dtype) or group.get("lr_decay") or "betas" in group
+        if needs_count and cuda.is_capturing(first.device):
             raise RuntimeError(
                 "A CUDA graph cannot capture this step, because it depends on how many came before it. That is so for "
                 "SparseAdam, for lr_decay and for 16-bit tables. Call step() outside the graph."
             )
-        by_step: dict[int, list[Any]] = {}
+        if not (needs_count or group.get("dampening")):
+            yield Update(source, group, rule_for(states[0]), numbers, weights, states)
+            return
+        by_stage: dict[Hashable, list[Any]] = {}
         for member in zip(numbers, weights, states, strict=True):
-            by_step.setdefault(int(member[2]["step"]) + 1, []).append(member)
-        for step, members in by_step.items():
-            yield Update(source, group, rule_at(step), *zip(*members, strict=True))
+            by_stage.setdefault(self._stage_of(member[2]), []).append(member)
+        for members in by_stage.values():
+            yield Update(source, group, rule_for(members[0][2]), *zip(*members, strict=True))
 
     def _states_of(self, tables: Sequence[Tensor], group: Group) -> list[State]:
         """The tables have one dtype, device and mesh."""
@@ -137,12 +139,12 @@ class TableOptimizer(torch.optim.Optimizer):
         for state in states if counts else ():
             if "step" not in state:
                 state["step"] = self._first_step()
-        if not recalled(_are_ready, self._tensors_of(tables, states), len(tables), self._IS_ROWWISE):
+        if self._STATE:
             self._make_ready(tables, states, group)
         return states
 
-    def _tensors_of(self, tables: Sequence[Tensor], states: Sequence[State]) -> list[Any]:
-        return [*tables, *[state.get(name) for name in self._STATE for state in states]]
+    def _tensors_of(self, tables: Sequence[Tensor], states: Sequence[State], group: Group) -> list[Tensor]:
+        return [*tables, *[state[name] for name in self._STATE for state in states]]
 
     def _make_ready(self, tables: Sequence[Tensor], states: Sequence[State], group: Group) -> None:
         dtype, device, mesh = computed_in(tables[0].dtype), tables[0].device, mesh_of(tables[0])
@@ -160,26 +162,16 @@ class TableOptimizer(torch.optim.Optimizer):
 
     def _apply(self, update: Update) -> None:
         source, group, rule, numbers, tables, states = update
-        self._count_step(states)
-        tensors = self._tensors_of(tables, states)
+        tensors = local = self._tensors_of(tables, states, group)
         if mesh_of(tables[0]) is not None:
             torch.autograd.graph.increment_version(tables)
-            tensors = list(map(local_part, tensors))
+            local = list(map(local_part, tensors))
         if isinstance(source, Terms):
-            update_tables(source.layout, source, numbers, tensors, rule)
+            update_tables(source.layout, source, numbers, local, rule)
         else:
-            update_table(tensors, self._direction(source, tables[0], states[0], group), rule)
-
-
-def _are_ready(tensors: Sequence[Any], tables: int, is_rowwise: bool) -> bool:
-    """Whether the states that follow that many tables are plain tensors that a rule can take."""
-    return all(
-        type(state) is Tensor
-        and mesh_of(table) is None
-        and (state.shape, state.device) == (table.shape[:1] if is_rowwise else table.shape, table.device)
-        and state.dtype == computed_in(table.dtype)
-        for table, state in zip(itertools.cycle(tensors[:tables]), tensors[tables:])
-    )
+            decay = group.get("weight_decay")  # the rule applies its sign to this too
+            update_table(local, source + rule.sign * decay * local[0] if decay else source, rule)
+        self._record_step(states, tensors)  # only now, since `strict` may have refused the update
 
 
 def misfit(name: str, state: Tensor, shape: Sequence[int]) -> RuntimeError:
@@ -189,6 +181,10 @@ def misfit(name: str, state: Tensor, shape: Sequence[int]) -> RuntimeError:
     )
 
 
+def next_step(state: State) -> int:
+    return int(state.get("step", 0)) + 1
+
+
 def sign_of(group: Group) -> float:
     return -1.0 if group.get("maximize") else 1.0
 
@@ -196,11 +192,10 @@ def sign_of(group: Group) -> float:
 def _divide(group: Group) -> tuple[list[tuple[Terms | Tensor, dict[int, Tensor]]], list[Tensor]]:
     """The tables that have a gradient, by its source, and the other parameters that have one."""
     shared: dict[Terms, dict[int, Tensor]] = {}
-    alone, others, known, has_momentum = [], [], None, group.get("momentum")
+    alone, others, known = [], [], None
     for parameter in group["params"]:
         if type(gradient := parameter.grad) is TableGradient:
-            is_apart = has_momentum and rounds(parameter.dtype)  # every row then moves, and is rounded at random
-            if (pending := gradient.pending).rest is None and not is_apart and (terms := pending.terms()):
+            if (pending := gradient.pending).rest is None and (terms := pending.terms()):
                 shared.setdefault(terms, {})[pending.table] = parameter
             else:
                 alone.append((pending.local(), {0: parameter}))

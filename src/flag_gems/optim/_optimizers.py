@@ -1,7 +1,7 @@
 """Each optimizer's state, and the numbers of its rule."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -10,11 +10,9 @@ from torch.optim.optimizer import ParamsT
 from ..kernels.common.dtypes import computed_in
 from ..kernels.tables.rules import Rule
 from ..modules._tables.instances import ids_of_tables
-from ..modules._tables.shards import local_part, mesh_of, whole_of
-from ..modules._tables.terms import Terms
-from ..runtime.compat.tensors import add_each, increment_each, multiply_each
-from ._base import Group, State, TableOptimizer, Update, misfit, sign_of
-from ._updates import update_tables
+from ..modules._tables.shards import mesh_of
+from ..runtime.compat.tensors import increment_each
+from ._base import Group, State, TableOptimizer, misfit, next_step
 
 BUFFER = "momentum_buffer"
 
@@ -22,8 +20,15 @@ BUFFER = "momentum_buffer"
 class SGD(TableOptimizer, torch.optim.SGD):
     """`torch.optim.SGD`, for tables and any other parameters. With momentum, each step changes every row."""
 
-    def _rule(self, group: Group, step: int) -> Rule:
-        return Rule("sgd", float(group["lr"]))
+    def _rule(self, group: Group, state: State) -> Rule:
+        if not group["momentum"]:
+            return Rule("sgd", float(group["lr"]))
+        share = 1.0 if state.get(BUFFER) is None else 1.0 - group["dampening"]
+        name = "nesterov" if group["nesterov"] else "momentum"
+        return Rule(name, float(group["lr"]), first=float(group["momentum"]), second=share)
+
+    def _stage_of(self, state: State) -> Hashable:
+        return next_step(state), state.get(BUFFER) is None
 
     def _states_of(self, tables: Sequence[Tensor], group: Group) -> list[State]:
         states = super()._states_of(tables, group)
@@ -35,38 +40,17 @@ class SGD(TableOptimizer, torch.optim.SGD):
                 state[BUFFER] = dense.to(table.device, computed_in(table.dtype))
         return states
 
-    def _apply(self, update: Update) -> None:
-        """With momentum, the terms are added to the buffers as they would be to tables."""
-        terms, group, rule, numbers, tables, states = update
-        if not (group["momentum"] and isinstance(terms, Terms)):
-            return super()._apply(update)
-        by_share: dict[float, dict[int, Tensor]] = {}
-        for number, table, state in zip(numbers, tables, states, strict=True):
-            share = 1 if state.get(BUFFER) is None else 1 - group["dampening"]
-            if state.get(BUFFER) is None:
-                state[BUFFER] = torch.zeros_like(table)
-            by_share.setdefault(share, {})[number] = local_part(state[BUFFER])
-        buffers = [local_part(state[BUFFER]) for state in states]
-        multiply_each(buffers, group["momentum"])
-        for share, own in by_share.items():
-            update_tables(terms.layout, terms, tuple(own), list(own.values()), rule._replace(rate=-float(share)))
-        if group["nesterov"]:
-            super()._apply(update)
-        add_each(list(map(local_part, tables)), buffers, -rule.rate * (group["momentum"] if group["nesterov"] else 1))
-        torch.autograd.graph.increment_version(tables)
-        return None
+    def _tensors_of(self, tables: Sequence[Tensor], states: Sequence[State], group: Group) -> list[Tensor]:
+        """A new buffer is stored only after its first step, which has no dampening."""
+        tensors, dtype = list(tables), computed_in(tables[0].dtype)
+        for table, state in zip(tables, states, strict=True) if group["momentum"] else ():
+            tensors.append(torch.zeros_like(table, dtype=dtype) if state.get(BUFFER) is None else state[BUFFER])
+        return tensors
 
-    def _direction(self, gradient: Tensor, table: Tensor, state: State, group: Group) -> Tensor:
-        gradient = super()._direction(gradient, table, state, group)
-        if not group["momentum"]:
-            return gradient
-        gradient = sign_of(group) * gradient.to_dense()
-        if (earlier := state.get(BUFFER)) is None:
-            buffer = gradient
-        else:
-            buffer = local_part(earlier).mul_(group["momentum"]).add_(gradient, alpha=1 - group["dampening"])
-        state[BUFFER] = buffer if (mesh := mesh_of(table)) is None else whole_of(buffer, mesh, table.shape)
-        return sign_of(group) * (gradient.add(buffer, alpha=group["momentum"]) if group["nesterov"] else buffer)
+    def _record_step(self, states: Sequence[State], tensors: Sequence[Tensor]) -> None:
+        super()._record_step(states, tensors)
+        for state, buffer in zip(states, tensors[len(states) :], strict=False):
+            state[BUFFER] = buffer
 
 
 class Adagrad(TableOptimizer, torch.optim.Adagrad):
@@ -74,8 +58,8 @@ class Adagrad(TableOptimizer, torch.optim.Adagrad):
 
     _STATE = ("sum",)
 
-    def _rule(self, group: Group, step: int) -> Rule:
-        return _adagrad("adagrad", group, step)
+    def _rule(self, group: Group, state: State) -> Rule:
+        return _adagrad("adagrad", group, state)
 
     def _first_value(self, group: Group) -> float:
         return self.defaults["initial_accumulator_value"]  # PyTorch ignores a group's own
@@ -83,7 +67,7 @@ class Adagrad(TableOptimizer, torch.optim.Adagrad):
     def _first_step(self) -> Tensor:
         return torch.zeros((), dtype=torch.float32, device="cpu")
 
-    def _count_step(self, states: Sequence[State]) -> None:
+    def _record_step(self, states: Sequence[State], tensors: Sequence[Tensor]) -> None:
         increment_each([state["step"] for state in states])
 
 
@@ -92,8 +76,8 @@ class SparseAdam(TableOptimizer, torch.optim.SparseAdam):
 
     _STATE = "exp_avg", "exp_avg_sq"
 
-    def _rule(self, group: Group, step: int) -> Rule:
-        first, second = map(float, group["betas"])
+    def _rule(self, group: Group, state: State) -> Rule:
+        (first, second), step = map(float, group["betas"]), next_step(state)
         rate = float(group["lr"]) * math.sqrt(1 - second**step) / (1 - first**step)
         return Rule("adam", rate, float(group["eps"]), 1 - first, 1 - second)
 
@@ -129,8 +113,8 @@ class RowwiseAdagrad(TableOptimizer):
             self.param_groups.pop()
             raise ValueError(NO_TABLE)
 
-    def _rule(self, group: Group, step: int) -> Rule:
-        return _adagrad("rowwise_adagrad", group, step)
+    def _rule(self, group: Group, state: State) -> Rule:
+        return _adagrad("rowwise_adagrad", group, state)
 
     def _step_others(self, groups: list[Group]) -> None:
         raise RuntimeError(NO_TABLE)
@@ -139,5 +123,6 @@ class RowwiseAdagrad(TableOptimizer):
 NO_TABLE = "RowwiseAdagrad takes only the tables of an EmbeddingBagCollection. Give the rest to another optimizer."
 
 
-def _adagrad(name: str, group: Group, step: int) -> Rule:
-    return Rule(name, float(group["lr"]) / (1 + (step - 1) * group["lr_decay"]), float(group["eps"]))
+def _adagrad(name: str, group: Group, state: State) -> Rule:
+    slowing = group["lr_decay"] and (next_step(state) - 1) * group["lr_decay"]
+    return Rule(name, float(group["lr"]) / (1 + slowing), float(group["eps"]))

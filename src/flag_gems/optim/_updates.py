@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.common.dtypes import rounds
-from ..kernels.tables.rules import Rule
+from ..kernels.tables.rules import EVERY_ROW, Rule
 from ..modules._tables.layout import Layout
 from ..modules._tables.operators import apply_rule, either
 from ..modules._tables.terms import Terms
@@ -31,6 +31,7 @@ update_tables = either(_all_at_once, _one_by_one)
 def update_table(tensors: Sequence[Tensor], gradient: Tensor, rule: Rule) -> None:
     """As kernels/tables/rules.py. The gradient is dense, or coalesced with whole rows."""
     weight, *state = tensors
+    gradient = gradient.to_dense() if rule.NAME in EVERY_ROW else gradient
     rows, direction = (gradient.indices()[0], gradient.values()) if gradient.is_sparse else (..., gradient)
     direction = rule.sign * direction
     if rule.NAME == "adagrad":
@@ -40,9 +41,12 @@ def update_table(tensors: Sequence[Tensor], gradient: Tensor, rule: Rule) -> Non
         state[0][rows] = total = state[0][rows] + direction.square().mean(1)
         direction /= (total.sqrt() + rule.eps)[:, None]
     elif rule.NAME == "adam":
-        state[0][rows] = mean = state[0][rows].lerp(direction, rule.first_decay)
-        state[1][rows] = total = state[1][rows].lerp(direction.square(), rule.second_decay)
+        state[0][rows] = mean = state[0][rows].lerp(direction, rule.first)
+        state[1][rows] = total = state[1][rows].lerp(direction.square(), rule.second)
         direction = mean / (total.sqrt() + rule.eps)
+    elif rule.NAME in EVERY_ROW:
+        velocity = state[0].mul_(rule.first).add_(direction, alpha=rule.second)
+        direction = direction.add_(velocity, alpha=rule.first) if rule.NAME == "nesterov" else velocity
     exact = weight[rows] - rule.rate * direction
     weight[rows] = _rounded_at_random(exact, weight.dtype, rule.seed) if rounds(weight.dtype) else exact
 

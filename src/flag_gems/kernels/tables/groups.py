@@ -75,3 +75,9 @@ def group_sum(own: tl.tensor, GROUPS: tl.tuple) -> tl.tensor:
     """Every thread gets the sum of its group's numbers."""
     by_group = tl.reshape(own, [GROUPS.threads // GROUPS.lanes, GROUPS.lanes])
     return tl.reshape(tl.broadcast_to(tl.sum(by_group, axis=1, keep_dims=True), by_group.shape), own.shape)
+
+
+@triton.jit
+def group_max(own: tl.tensor, GROUPS: tl.tuple) -> tl.tensor:
+    by_group = tl.reshape(own, [GROUPS.threads // GROUPS.lanes, GROUPS.lanes])
+    return tl.reshape(tl.broadcast_to(tl.max(by_group, axis=1, keep_dims=True), by_group.shape), own.shape)

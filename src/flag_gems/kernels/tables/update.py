@@ -32,7 +32,7 @@ def choose_steps(length: int, extents: Extents) -> int:
 
 def choose_unroll(rule: Rule) -> int:
     """An update's terms in flight. Each has its row and state, whose registers could hold further warps instead."""
-    return {"sgd": 4, "squares": 4, "rowwise_adagrad": 1}.get(rule.NAME, 2)
+    return {"sgd": 4, "norm": 4, "rowwise_adagrad": 1}.get(rule.NAME, 2)
 
 
 def plan_table_update(targets: Targets, rule: Rule, terms: Terms, gradient: Operand, extents: Extents) -> None:

@@ -12,7 +12,7 @@ from ...kernels.common.dtypes import computed_in
 from ...runtime.compat.tensors import without_storage
 from .layout import Layout
 from .shards import local_rows, mesh_of, whole_of
-from .terms import Factor, Terms
+from .terms import Factor, Terms, joined_norms, stored_norm
 
 aten = torch.ops.aten
 
@@ -145,14 +145,9 @@ def _norm(gradient: TableGradient, order: float = 2, dim: Any = None, keepdim: b
     pending = gradient.pending
     if dim is not None or keepdim or order <= 0:
         return NotImplemented
-    if order == 2 and dtype is None and pending.rest is None and (terms := pending.terms()):
-        return terms.norm_of(pending.table)
-    local = pending.local()
-    values = (local.values() if local.is_sparse else local).flatten()
-    norm = torch.linalg.vector_norm(torch.cat([values, values.new_zeros(1)]), order)
-    if pending.mesh is not None:
-        norm = torch.linalg.vector_norm(whole_of(norm[None], pending.mesh, [pending.mesh.size()]).full_tensor(), order)
-    return norm.to(dtype or gradient.dtype)
+    if dtype is None and pending.rest is None and (terms := pending.terms()):
+        return terms.norm_of(pending.table, float(order))
+    return joined_norms(stored_norm(pending.local(), order), order, pending.mesh).to(dtype or gradient.dtype)
 
 
 def _unscale(gradients: Sequence[Tensor], found_inf: Tensor, factor: Tensor) -> None:

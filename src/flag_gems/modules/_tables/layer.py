@@ -13,7 +13,6 @@ from . import instances
 from .inputs import checked
 from .layout import Layout, layout_of
 from .pooling import pooled
-from .recall import recalled
 from .routing import routed
 from .shards import local_part, mesh_of, rows_a_rank, sharded
 
@@ -139,7 +138,7 @@ class EmbeddingBagCollection(nn.Module):
     def _described(self) -> tuple[Layout, list[Tensor]]:
         """Anew for each call, since much can replace a weight without telling the layer."""
         tables, features = _distinct(weights_of(self))
-        return recalled(_layout, tables, tuple(features), tuple(map(_options_of, self))), tables
+        return _layout(tables, features, list(map(_options_of, self))), tables
 
     @torch.no_grad()
     def _clear_padding(self) -> None:

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from ...kernels.common.dtypes import computed_in
 from ...kernels.common.features import Extents, Feature
+from ...kernels.tables.rules import FACTS
 from ...ops.tables import NAME
 from ...runtime.compat import cuda
 from ...runtime.compat.tensors import PLAIN
 from ...runtime.fallback import UnsupportedError
 from ...runtime.operand import VECTOR_BYTES
-from .recall import recalled
 
 # A feature's table, that table's shape, dtype and device, its mode and its padding id.
 Description = tuple[int, Sequence[int], torch.dtype, torch.device, str, int | None]
@@ -56,11 +56,11 @@ class Layout:
 
     def addresses_of(self, tables: Sequence[Tensor]) -> Tensor:
         """As `Features.addresses`."""
-        return self._kept(_addresses(self, recalled(_starts_of, tables)))
+        return self._kept(_addresses(self, _starts_of(tables)))
 
     def targets_of(self, numbers: Sequence[int], tensors: Sequence[Tensor] = (), is_rowwise: bool = False) -> Tensor:
         """As `Targets.facts`, for the tables of these numbers. `tensors` has all their weights, then each state."""
-        return self._kept(_targets(self, tuple(numbers), recalled(_starts_of, tensors), is_rowwise))
+        return self._kept(_targets(self, tuple(numbers), _starts_of(tensors), is_rowwise))
 
     def _kept(self, uploaded: Tensor) -> Tensor:
         if self.is_capturing():
@@ -88,10 +88,10 @@ def _addresses(layout: Layout, starts: tuple[int, ...]) -> Tensor:
 
 @functools.lru_cache(maxsize=256)
 def _targets(layout: Layout, numbers: tuple[int, ...], starts: tuple[int, ...], is_rowwise: bool) -> Tensor:
-    facts = [[0] * 4 for _ in range(len(layout.shapes) + 1)]
+    facts = [[0] * FACTS.value for _ in range(len(layout.shapes) + 1)]
     for place, number in enumerate(numbers):
         facts[number][0] = width = layout.shapes[number][1]
         for k, start in enumerate(starts[place :: len(numbers)]):
             row_bytes = width * layout.dtype.itemsize if k == 0 else 4 if is_rowwise else 4 * width
             facts[number][1 + k] = start - layout.first_keys[number] * row_bytes
-    return torch.tensor(facts, device=layout.device)
+    return torch.tensor([*itertools.chain(*facts), *layout.first_keys[1:]], device=layout.device)

@@ -23,6 +23,7 @@ _SCHEMAS = {
     planners.table_dots: f"_table_dots({_TABLES}, Tensor ids, Tensor bag_of, Tensor gradient) -> Tensor",
     planners.updated_tables: "_updated_tables(Tensor like, Tensor facts, int[] sizes, Tensor listed, Tensor? scales, "
     "Tensor gradient, str name, float[] numbers, int seed) -> Tensor",
+    planners.sorted_keys: "_sorted_keys(Tensor keys, int bound) -> Tensor",
 }
 for _planner, _schema in _SCHEMAS.items():
     define(_schema, planner=_planner, name=planners.NAME, is_counted=False)
@@ -68,6 +69,12 @@ def _dots(layout: Layout, tables: Sequence[Tensor], ids: Tensor, bag_of: Tensor,
     return planners.table_dots(*_described(layout, tables), ids, bag_of, gradient)
 
 
+def _sort(_: Layout, keys: Tensor, bound: int) -> Sequence[Tensor]:
+    """As a stable `torch.sort` of keys below the bound, except that the results may be in int32."""
+    _check_untraced(keys)
+    return planners.sorted_keys(keys, bound).unbind()
+
+
 def apply_rule(layout: Layout, like: Tensor, targets: Tensor, terms: Sequence[Any], rule: Rule) -> Tensor:
     """Has no counterpart here. `terms` are the results of `list_terms`, and the gradient."""
     _check_untraced(*terms)
@@ -77,3 +84,4 @@ def apply_rule(layout: Layout, like: Tensor, targets: Tensor, terms: Sequence[An
 pool = either(_pool, plain.pool)
 list_terms = either(_list_terms, plain.list_terms, is_counted=False)
 dots = either(_dots, plain.dots)
+sort = either(_sort, lambda _, keys, _bound: keys.sort(stable=True), is_counted=False)

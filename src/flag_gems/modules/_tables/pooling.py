@@ -18,6 +18,8 @@ from .terms import Factor, Terms
 
 def pooled(layout: Layout, tables: Sequence[Tensor], ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
     """The layout describes this rank's rows of the tables."""
+    if layout.device.type == "meta":
+        return _without_values(layout, tables, offsets, weights)
     if is_transforming():  # our node has no rules for `torch.func`, nor a tangent
         if mesh_of(tables[0]) is None:
             return plain.pool(layout, tables, ids, offsets, weights, False)[0]
@@ -27,6 +29,12 @@ def pooled(layout: Layout, tables: Sequence[Tensor], ids: Tensor, offsets: Tenso
         return _apply(*tables, weights, ids, offsets, layout)
     with torch.no_grad():
         return operators.pool(layout, _local(tables), ids, offsets, weights, False)[0]
+
+
+def _without_values(layout: Layout, tables: Sequence[Tensor], offsets: Tensor, weights: Tensor | None) -> Tensor:
+    """Has the result's shape, and depends on the same tensors."""
+    total = torch.stack([tensor.sum().to(layout.dtype) for tensor in (*tables, weights) if tensor is not None]).sum()
+    return total.repeat((len(offsets) - 1) // len(layout.features), layout.extents.width)
 
 
 def _local(tables: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, distributed
 
 from ...ops.tables import NAME
-from . import plain
+from . import operators, plain
 from .layout import Layout, layout_of
 from .pooling import pooled
 from .shards import local_part, mesh_of, rows_a_rank
@@ -37,8 +37,8 @@ def routed(layout: Layout, tables: Sequence[Tensor], ids: Tensor, offsets: Tenso
     feature: Any = plain.facts_of(layout.features, bag_of, batch)
     is_valid, each = (ids >= 0) & (ids < feature.rows), rows_a_rank(feature.rows, mesh).clamp(min=1)
     counts = is_valid & (ids != feature.padding)
-    owners, order = torch.where(counts, ids // each, ranks).sort(stable=True)
-    lengths = torch.searchsorted(owners, torch.arange(ranks + 1, device=ids.device)).diff()
+    owners, order = operators.sort(layout, torch.where(counts, ids // each, ranks), ranks + 1)
+    lengths = torch.searchsorted(owners, torch.arange(ranks + 1, dtype=owners.dtype, device=ids.device)).diff()
     kind = 0 if weights is None else 1 + (weights.requires_grad and torch.is_grad_enabled())
     checks = torch.stack([plain.are_in_order(offsets, ids), is_valid.all()])
     batches, lengths_from = _agree(torch.cat([checks, lengths.new_tensor([kind, batch]), lengths]), mesh)
@@ -48,12 +48,12 @@ def routed(layout: Layout, tables: Sequence[Tensor], ids: Tensor, offsets: Tenso
     # On its owner, a feature's bags are those of all ranks in turn.
     bags = bag_of // (batch or 1) * total + sum(batches[:rank]) + bag_of % (batch or 1)
     received = AllToAll.apply(torch.stack([bags, ids % each], 1)[order], *splits)
-    bags, by_bag = received[:, 0].sort(stable=True)
+    bags, by_bag = operators.sort(layout, received[:, 0], features * total)
     if layout.has_means:
         weights = plain.shares_of(layout, feature, plain.sizes_of(offsets, counts)[bag_of], weights)
     if weights is not None:
         weights = AllToAll.apply(weights[order], *splits)[by_bag]
-    offsets = torch.searchsorted(bags.contiguous(), torch.arange(features * total + 1, device=ids.device))
+    offsets = torch.searchsorted(bags, torch.arange(features * total + 1, dtype=bags.dtype, device=ids.device))
     partial = pooled(_local_layout(layout, tables), tables, received[:, 1][by_bag], offsets, weights)
     partials = AllToAll.apply(partial, batches, [batch] * ranks, group)
     return partials.view(ranks, batch, layout.extents.width).sum(0, dtype=layout.dtype)

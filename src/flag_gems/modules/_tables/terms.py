@@ -2,20 +2,20 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 
 from ...kernels.tables.rules import Rule
 from ...ops.tables import NAME
 from ...runtime.compat.tensors import version_of
 from ...runtime.tracing import INT32_LIMIT
 from .layout import Layout
-from .operators import apply_rule, either
-from .recall import recalled
-from .shards import local_part, mesh_of
+from .operators import apply_rule, either, sort
+from .shards import local_part, mesh_of, whole_of
 
 
 @dataclasses.dataclass(eq=False)
@@ -33,7 +33,7 @@ class Terms:
         # Each table's gradient asks for these in turn, and all must get the same object.
         self._scaled: tuple[Any, Terms] | None = None
         self._joined: tuple[Sequence[Terms], Terms] | None = None
-        self._norms: dict[int, Tensor] = {}
+        self._norms: dict[tuple[int, float], Tensor] = {}
         self._bounds: list[int] = []
 
     @property
@@ -42,7 +42,10 @@ class Terms:
 
     def check(self, numbers: Sequence[int], tables: Sequence[Tensor]) -> None:
         """That they can be applied to the tables of these numbers. Kernels would write past a smaller one."""
-        recalled(_check_tables, tables, self.layout, tuple(numbers))
+        layout = self.layout
+        for number, table in zip(numbers, map(local_part, tables), strict=True):
+            if (table.shape, table.dtype, table.device) != (layout.shapes[number], layout.dtype, layout.device):
+                raise RuntimeError("A table has changed its dtype, shape or device since its gradient was computed.")
 
     def check_replaceable(self) -> None:
         """Other terms in their place would not follow a graph's replays."""
@@ -80,15 +83,13 @@ class Terms:
         index = (keys - self.layout.first_keys[table])[None]
         return torch.sparse_coo_tensor(index, values, (rows, width), check_invariants=False).coalesce()
 
-    def norm_of(self, table: int) -> Tensor:
+    def norm_of(self, table: int, order: float) -> Tensor:
         """Over all ranks. One pass finds those of all tables, and each is handed out once."""
         self.check_replaceable()
-        if table not in self._norms:
-            squares = _squares(self.layout, self)
-            if self.mesh is not None:
-                distributed.all_reduce(squares, group=self.mesh.get_group())
-            self._norms = dict(enumerate(squares.sqrt().to(self.layout.dtype).unbind()))
-        return self._norms.pop(table)
+        if (table, order) not in self._norms:
+            norms = joined_norms(_norms(self.layout, self, order), order, self.mesh).to(self.layout.dtype)
+            self._norms = {(number, order): norm for number, norm in enumerate(norms.unbind())}
+        return self._norms.pop((table, order))
 
     def is_finite(self) -> Tensor:
         parts = [part for part in (self.gradient, self.scales) if part is not None and part.numel()]
@@ -109,7 +110,7 @@ class Terms:
             listed = listed.long()
         for sources, start in zip(listed[1].split([part.listed.shape[1] for part in parts]), starts, strict=False):
             sources += start
-        order, scales = listed[0].argsort(stable=True), None
+        order, scales = sort(self.layout, listed[0], self.layout.extents.keys + 1)[1], None
         if any(part.scales is not None for part in parts):
             scales = torch.cat([part._all_scales() for part in parts])[order]
         listed, gradient = listed[:, order].contiguous(), torch.cat(gradients)
@@ -131,20 +132,29 @@ class Factor:
         return tensor / value if self.divides else tensor * value
 
 
-def _check_tables(tables: Sequence[Tensor], layout: Layout, numbers: Sequence[int]) -> None:
-    for number, table in zip(numbers, map(local_part, tables), strict=True):
-        if (table.shape, table.dtype, table.device) != (layout.shapes[number], layout.dtype, layout.device):
-            raise RuntimeError("A table has changed its dtype, shape or device since its gradient was computed.")
+def stored_norm(gradient: Tensor, order: float) -> Tensor:
+    """Of a dense or a coalesced one, which may be empty."""
+    values = (gradient.values() if gradient.is_sparse else gradient).flatten()
+    return torch.linalg.vector_norm(torch.cat([values, values.new_zeros(1)]), order)
 
 
-def _squares_by_kernels(layout: Layout, terms: Terms) -> Tensor:
+def joined_norms(local: Tensor, order: float, mesh: Any) -> Tensor:
+    """Of whole tables, from those of this rank's rows."""
+    if mesh is None:
+        return local
+    every = whole_of(local[None], mesh, [mesh.size(), *local.shape]).full_tensor()
+    return torch.linalg.vector_norm(every, order, dim=0)
+
+
+def _norms_by_kernels(layout: Layout, terms: Terms, order: float) -> Tensor:
     every_table = layout.targets_of(range(len(layout.shapes)))
-    by_row = apply_rule(layout, terms.gradient, every_table, terms.arguments, Rule("squares"))
-    return torch.segment_reduce(by_row, "sum", offsets=terms.table_starts(), unsafe=True, initial=0)
+    by_row = apply_rule(layout, terms.gradient, every_table, terms.arguments, Rule("norm", first=order))
+    reduce, root = ("max", 1) if order == math.inf else ("sum", 1 / order)
+    return torch.segment_reduce(by_row, reduce, offsets=terms.table_starts(), unsafe=True, initial=0) ** root
 
 
-def _squares_one_by_one(layout: Layout, terms: Terms) -> Tensor:
-    return torch.stack([terms.of_table(table).values().square().sum() for table in range(len(layout.shapes))])
+def _norms_one_by_one(layout: Layout, terms: Terms, order: float) -> Tensor:
+    return torch.stack([stored_norm(terms.of_table(table), order) for table in range(len(layout.shapes))])
 
 
-_squares = either(_squares_by_kernels, _squares_one_by_one)
+_norms = either(_norms_by_kernels, _norms_one_by_one)

@@ -13,21 +13,20 @@ from torch import Tensor
 from .dispatcher import hide_from_compile
 
 
-def keep_coalesced(is_wanted: Callable[[Tensor], bool]) -> None:
-    """`is_wanted` is asked about each gradient."""
+def keep_coalesced(is_wanted: Callable[[], bool]) -> None:
     adagrad, functional = (importlib.import_module(f"torch.optim.{name}") for name in ("adagrad", "_functional"))
     for module, name, wrapper in (adagrad, "_make_sparse", _in_adagrad), (functional, "sparse_adam", _in_sparse_adam):
         if original := getattr(module, name, None):
             setattr(module, name, functools.wraps(original)(functools.partial(wrapper, original, is_wanted)))
 
 
-def _in_adagrad(original: Any, is_wanted: Callable[[Tensor], bool], grad: Tensor, *rest: Any) -> Tensor:
+def _in_adagrad(original: Any, is_wanted: Callable[[], bool], grad: Tensor, *rest: Any) -> Tensor:
     made = original(grad, *rest)
-    return made._coalesced_(True) if is_wanted(grad) and not made.requires_grad and grad.is_coalesced() else made
+    return made._coalesced_(True) if is_wanted() and not made.requires_grad and grad.is_coalesced() else made
 
 
-def _in_sparse_adam(original: Any, is_wanted: Callable[[Tensor], bool], *lists: Any, **options: Any) -> None:
-    if not (len(lists) > 1 and all(map(is_wanted, lists[1]))):
+def _in_sparse_adam(original: Any, is_wanted: Callable[[], bool], *lists: Any, **options: Any) -> None:
+    if not (len(lists) > 1 and is_wanted()):
         return original(*lists, **options)
     for parameter, grad, *state in zip(*lists, strict=True):  # one at a time, as it holds one coalesced copy
         own = (-grad if options.get("maximize") else grad).coalesce().detach()

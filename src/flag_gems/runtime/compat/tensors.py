@@ -3,7 +3,7 @@
 Has run with torch 2.11 and 2.13. A release that lacks one of these names raises AttributeError, and computes nothing.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -75,11 +75,6 @@ def without_storage(kind: type, shape: Sequence[int], dtype: torch.dtype, device
     return Tensor._make_wrapper_subclass(kind, shape, None, None, None, dtype, torch.strided, device)
 
 
-def likeness_of(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """Tests in one call whether as many others have their types, dtypes, devices, shapes and strides. It holds none."""
-    return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-
-
 def weights_of(modules: Iterable[Any]) -> list[Tensor]:
     """`module.weight` takes twenty times as long, on its way through `__getattr__`."""
     return [module.weight if (own := module._parameters.get("weight")) is None else own for module in modules]
@@ -88,14 +83,6 @@ def weights_of(modules: Iterable[Any]) -> list[Tensor]:
 def each_added(tensors: Sequence[Tensor], numbers: Sequence[int]) -> Sequence[Tensor]:
     """In one launch."""
     return torch._foreach_add(list(tensors), list(numbers))
-
-
-def add_each(tensors: list[Tensor], others: list[Tensor], factor: float) -> None:
-    torch._foreach_add_(tensors, others, alpha=factor)
-
-
-def multiply_each(tensors: list[Tensor], factor: float) -> None:
-    torch._foreach_mul_(tensors, factor)
 
 
 def increment_each(tensors: list[Tensor]) -> None:
