@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import flag_gems
-from flag_gems.fused import _thresholds, gather_reduce, graph_attention
+from flag_gems.fused import gather_reduce, graph_attention
 from flag_gems.kernels.sort import choice
 from flag_gems.ops.graph import shared_sorts
 
@@ -18,7 +18,7 @@ from .graphs import assert_as_written_out, graph, written_out
 @pytest.fixture(autouse=True)
 def _every_sort_is_worth_sharing(with_smem, replan):
     replan.setattr(choice, "most_rows_by_rank", lambda _: 0)
-    shared_sorts._kept.clear()
+    shared_sorts._kept.clear(), shared_sorts._inherited.clear()
 
 
 def kept():
@@ -56,8 +56,27 @@ def test_an_equal_index_in_other_memory_is_not_sorted_again():
     assert [found[1, 0].item() for found in kept()] == [len(dst) - 1, len(dst) - 1, 0]
 
 
-def test_attention_on_a_large_graph_shares_its_sorts(monkeypatch):
-    monkeypatch.setattr(_thresholds, "LEAST_SHARED_ATTENTION_EDGES", 30)
+@pytest.mark.usefixtures("any_size_is_fused")
+@pytest.mark.parametrize("grad_mode", [torch.no_grad, torch.enable_grad])
+@pytest.mark.parametrize(("name", "options"), [("GCNConv", {}), ("GATv2Conv", {"dropout": 0.5})], ids=["GCN", "GATv2"])
+def test_layers_that_each_add_self_loops_share_a_sort(name, options, grad_mode, monkeypatch):
+    layer = getattr(pytest.importorskip("torch_geometric.nn"), name)(4, 4, **options).to(DEVICE)
+    x, pairs, guesses, first_guess = data((9, 4)), indices(9, (2, 40)), [], shared_sorts._first_guess
+
+    def spy(index, view):
+        guesses.append(torch.equal((guess := first_guess(index, view))[2].long(), index))
+        return guess
+
+    monkeypatch.setattr(shared_sorts, "_first_guess", spy)
+    with flag_gems.use_gems(), grad_mode():
+        layer(layer(layer(x, pairs), pairs), pairs)
+        assert guesses == [False, True, True]
+        del pairs
+        gc.collect()
+        assert not any([kept(), shared_sorts._inherited, shared_sorts._origins])
+
+
+def test_attention_shares_its_sorts():
     given = attention.arguments("dot", edges=30)
     with torch.inference_mode():
         graph_attention(**given)
@@ -65,9 +84,7 @@ def test_attention_on_a_large_graph_shares_its_sorts(monkeypatch):
     assert len(kept()) == 2
 
 
-def test_attention_takes_its_gradient_on_its_own_edges_when_a_buffer_serves_two_graphs(monkeypatch):
-    monkeypatch.setattr(_thresholds, "LEAST_SHARED_ATTENTION_EDGES", 30)
-
+def test_attention_takes_its_gradient_on_its_own_edges_when_a_buffer_serves_two_graphs():
     def with_another_graph_between(**given):
         out, first = graph_attention(**given), given["dst"].clone()
         given["dst"].data.copy_(first.flip(0))

@@ -8,5 +8,6 @@ from ..accuracy_utils import UNMEASURED, run_ranks
 
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="this PyTorch has no torch.distributed")
 def test_two_ranks_match_one_process(tmp_path):
+    pytest.importorskip("torch_geometric")
     done = run_ranks(2, "-m", "tests.integration.two_ranks", TRITON_CACHE_DIR=str(tmp_path), **UNMEASURED)
-    assert done.stdout.count("matches on rank") == 12
+    assert done.stdout.count("matches on rank") == 14

@@ -32,6 +32,24 @@ class SparseModel(nn.Module):
         return self.head(self.bag(tokens)).square().mean()
 
 
+class GraphModel(nn.Module):
+    """Each row of tokens is a path through one graph."""
+
+    def __init__(self):
+        from torch_geometric.nn import GATConv, GATv2Conv, TransformerConv
+
+        super().__init__()
+        self.nodes = nn.Parameter(torch.randn(12, 4))
+        self.layers = nn.ModuleList(kind(4, 2, heads=2) for kind in (GATConv, GATv2Conv, TransformerConv))
+
+    def forward(self, tokens):
+        x = self.nodes[tokens.flatten()]
+        starts = torch.arange(len(x), device=x.device).view_as(tokens)[:, :-1].flatten()
+        for layer in self.layers:
+            x = layer(x, torch.stack([torch.cat([starts, starts + 1]), torch.cat([starts + 1, starts])]))
+        return x.square().mean()
+
+
 def train(model, tokens):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5, foreach=False)
     for _ in range(2):
@@ -102,6 +120,14 @@ def main():
     torch.testing.assert_close(found, expected)
     assert {"block_sparse_linear", "sparse_add"} <= gems.report().keys()
     print(f"sparse DDP matches on rank {rank}", flush=True)
+
+    model = GraphModel().to(flag_gems.device)
+    expected = train(copy.deepcopy(model), tokens)
+    for wrap, _ in ways["DDP"], ways["FSDP2"]:
+        with flag_gems.use_gems(strict=True) as gems:
+            torch.testing.assert_close(train(wrap(copy.deepcopy(model)), own_tokens), expected)
+        assert gems.report()["graph_attention"]["gems"] == 12
+    print(f"attention matches on rank {rank}", flush=True)
     check_patterns(rank, mesh)
     distributed.destroy_process_group()
 

@@ -168,7 +168,7 @@ def walk_segments(dtype):
     }
     features, form = forms[dtype]
     out, saved, _ = attention.attended(*features, index, index, sort, *form)
-    attention.attention_gradients(out, saved, *features, index, index, sort, sort, *form, True)
+    attention.attention_gradients(out, saved, sort, True, *features, index, index, sort, *form)
     attention.softmax_of(keep, keep if dtype == torch.float32 else None, index, sort, 9)
     reduce = {torch.bfloat16: "max", torch.float32: "mean", torch.float64: "prod"}[dtype]
     ops._segment_reduce_backward(x, x, per_edge, reduce, offsets=index[:10], initial=2)

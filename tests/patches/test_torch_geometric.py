@@ -234,6 +234,23 @@ def test_an_extreme_over_a_sparse_adjacency(aggr, layout):
     assert (gems.report()["_sparse_mm_reduce_impl"]["gems"], ones.tolist()) == (2, [[1], [1]])
 
 
+@pytest.mark.parametrize("aggr", ["sum", "mean", "min", "max"])
+def test_a_sorted_edge_index_with_trained_weights(aggr, request):
+    (x, edges), kind = graph(), pytest.importorskip("torch_geometric").EdgeIndex
+    edges, layer = kind(edges, sparse_size=(NODES, NODES)), pyg.GraphConv(WIDTH, WIDTH, aggr)
+    layer.edge_weight = torch.nn.Parameter(torch.rand(30))
+    assert fused_calls(layer, x, edges.sort_by("col")[0], layer.edge_weight) == 1
+
+    class Product(torch.nn.Module):
+        def forward(self, x):
+            return edges.sort_by("row")[0].matmul(x, self.weight, reduce=aggr)
+
+    (product := Product()).weight = layer.edge_weight
+    assert fused_calls(product, x) == 1
+    request.getfixturevalue("small_card")
+    assert "faster unfused" in next(iter(reported(product, x)["reasons"]))
+
+
 def test_subclasses_and_batches_run_as_before():
     x, edges = graph()
     assert "its message()" in reason_for(Custom(WIDTH, WIDTH), x, edges)

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from ..dispatch.own_operators import define, differentiable
 from ..kernels.common.dtypes import computed_in, rounds
-from ..ops.graph.attention import NAME, attended, attention_gradients, result_dtype
+from ..ops.graph.attention import NAME, Call, attended, attention_gradients, result_dtype
+from ..ops.graph.shared_sorts import sharing_pays
 from ..runtime.compat.tensors import is_subclass_like, is_transforming
 from ..runtime.device import switched_off
-from . import _thresholds, _unfused
+from . import _unfused
 from ._checks import check_edges, require
 from ._differentiable import sorted_edges
 
@@ -49,35 +50,44 @@ def graph_attention(
     return torch.ops.flag_gems.graph_attention.default(*arguments)
 
 
-def _decomposition(query: Tensor, key: Tensor, value: Any, src: Tensor, dst: Tensor, *options: Any) -> Tensor:
-    score, att, edge, negative_slope, dropout = options
+def _decomposition(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    src: Tensor,
+    dst: Tensor,
+    score: str,
+    att: Tensor | None,
+    edge: Tensor | None,
+    negative_slope: float,
+    dropout: float,
+) -> Tensor:
     _check(query, key, value, src, dst, score, att, edge)
     if not 0 <= dropout <= 1:
         raise ValueError(f"{NAME}(): dropout probability has to be between 0 and 1, but got {dropout}")
-    factor = int(key.shape[2]) ** -0.5 if score == "dot" else negative_slope
-    return attend(
-        query, key, None if value is key else value, att, None, edge, src, dst, score == "dot", factor, None, dropout
-    )
+    is_dot, own_value = score == "dot", None if value is key else value
+    factor = int(key.shape[2]) ** -0.5 if is_dot else negative_slope
+    return attend(dropout, *Call(query, key, own_value, att, None, edge, None, src, dst, None, is_dot, factor, None))
 
 
-def attend(query: Tensor, key: Tensor, *rest: Any) -> Tensor:
-    """It checks nothing. kernels/segments/attention.py describes the arguments, and `loops` needs an edge."""
-    value, att, query_att, edge, src, dst, is_dot, factor, loops, dropout = rest
-    keep = None
+def attend(dropout: float, *arguments: Any) -> Tensor:
+    """It checks nothing. The arguments are those of a `Call`, without a sort or `keep`. `loops` needs an edge."""
+    call, keep = Call(*arguments), None
     if dropout:  # it draws what dropout on the weights themselves would
-        ones = key.new_ones(src.shape[0], key.shape[1], dtype=result_dtype(query, key, att, query_att, edge))
-        keep = torch.nn.functional.dropout(ones, dropout)
+        dtype = result_dtype(call.query, call.key, call.att, call.query_att, call.edge)
+        keep = torch.nn.functional.dropout(
+            call.key.new_ones(call.src.shape[0], call.key.shape[1], dtype=dtype), dropout
+        )
         if rounds(keep.dtype) and dropout < 1:  # or else all weights would be off by the same rounding
             keep = keep.ne(0).float() / (1 - dropout)
-    tensors, form = (query, key, value, att, query_att, edge, keep, src, dst), (is_dot, float(factor), loops)
     if is_transforming():  # a custom operator would lose the derivative
-        return _unfused.attended(*tensors, dst, *form)[0]
-    return _attended(*tensors, _shared_sort(dst, query), *form)[0]
+        return _unfused.attended(*call._replace(keep=keep, by_dst=call.dst))[0]
+    return _attended(*call._replace(keep=keep, by_dst=_shared_sort(call.dst, call.query), factor=float(call.factor)))[0]
 
 
 def _shared_sort(index: Tensor, nodes: Tensor) -> Tensor | None:
     """None leaves the sort to the operator's own plan."""
-    is_shared = is_subclass_like(index) or index.numel() >= _thresholds.LEAST_SHARED_ATTENTION_EDGES
+    is_shared = is_subclass_like(index) or sharing_pays(index, index.numel())
     return sorted_edges(index, nodes.shape[0]) if is_shared else None
 
 
@@ -116,49 +126,51 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     if grad is None:
         return (None,) * 13
-    (*saved, own_sort), wanted = ctx.saved_tensors, ctx.needs_input_grad[:6]
+    (saved, *tensors), wanted = ctx.saved_tensors, ctx.needs_input_grad[:6]
+    call = Call(*tensors, *ctx.form)
     if torch.is_grad_enabled() or is_transforming() or switched_off():
-        found = _unfused.attention_gradients(grad, *saved, None, None, *ctx.form, wanted[5])
+        found = _unfused.attention_gradients(grad, saved, None, wanted[-1], *call)
     else:
-        _, query, key, *_, src, dst = saved
-        by_dst = sorted_edges(dst, query.shape[0]) if own_sort is None else own_sort
-        found = _gradients(grad, *saved, by_dst, _shared_sort(src, key), *ctx.form, wanted[5])
+        if call.by_dst is None:
+            call = call._replace(by_dst=sorted_edges(call.dst, call.query.shape[0]))
+        found = _gradients(grad, saved, _shared_sort(call.src, call.key), wanted[-1], *call)
     return *[gradient if wants else None for gradient, wants in zip(found, wanted, strict=True)], *[None] * 7
 
 
-def _fake_result(query: Tensor, key: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    value, att, query_att, edge, _, src, _, by_dst, *_ = rest
-    dtype = result_dtype(query, key, value, att, query_att, edge)
-    out = key.new_empty(query.shape[0], *(key if value is None else value).shape[1:], dtype=dtype)
-    saved = key.new_empty(2 if query_att is None else 3, *query.shape[:2], dtype=computed_in(dtype))
-    return out, saved, src.new_empty(2, src.shape[0] if by_dst is None else 0, dtype=torch.int32)
+def _fake_result(*arguments: Any) -> tuple[Tensor, ...]:
+    call = Call(*arguments)
+    query, value, dtype = call.query, call.key if call.value is None else call.value, result_dtype(*call.features)
+    out = value.new_empty(query.shape[0], *value.shape[1:], dtype=dtype)
+    saved = value.new_empty(2 if call.query_att is None else 3, *query.shape[:2], dtype=computed_in(dtype))
+    return out, saved, call.src.new_empty(2, call.src.shape[0] if call.by_dst is None else 0, dtype=torch.int32)
 
 
-def _fake_gradients(grad: Tensor, _saved: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    likes = *rest[:5], rest[5] if rest[-1] else None
+def _fake_gradients(grad: Tensor, _saved: Tensor, _by_src: Any, trains_edge: bool, *arguments: Any) -> Any:
+    likes = Call(*arguments).trained(trains_edge)
     return tuple([grad.new_empty(0) if like is None else like.new_empty(like.shape) for like in likes])
 
 
-_FEATURES = "Tensor query, Tensor key, Tensor? value, Tensor? att, Tensor? query_att, Tensor? edge"
-_FORM = "bool is_dot, float factor, SymInt? loops"
+_CALL = (
+    "Tensor query, Tensor key, Tensor? value, Tensor? att, Tensor? query_att, Tensor? edge, Tensor? keep, "
+    "Tensor src, Tensor dst, Tensor? by_dst, bool is_dot, float factor, SymInt? loops"
+)
 _no_grad = define(
-    f"_attended_no_grad({_FEATURES}, Tensor? keep, Tensor src, Tensor dst, Tensor? by_dst, {_FORM}) "
-    "-> (Tensor, Tensor, Tensor)",
+    f"_attended_no_grad({_CALL}) -> (Tensor, Tensor, Tensor)",
     _unfused.attended,
     fake=_fake_result,
     planner=attended,
     name=NAME,
 )
 _gradients = define(
-    f"_attention_gradients(Tensor grad, Tensor saved, {_FEATURES}, Tensor? keep, Tensor src, Tensor dst, "
-    f"Tensor by_dst, Tensor? by_src, {_FORM}, bool trains_edge) -> ({', '.join(['Tensor'] * 6)})",
+    f"_attention_gradients(Tensor grad, Tensor saved, Tensor? by_src, bool trains_edge, {_CALL}) "
+    f"-> ({', '.join(['Tensor'] * 6)})",
     _unfused.attention_gradients,
     fake=_fake_gradients,
     planner=attention_gradients,
     name=NAME,
 )
 _attended = differentiable("GraphAttention", _no_grad, _save, _backward, 6)
-traced_attend = define(f"_attend({_FEATURES}, Tensor src, Tensor dst, {_FORM}, float dropout) -> Tensor", attend)
+traced_attend = define(f"_attend(float dropout, {_CALL}) -> Tensor", attend)
 define(
     "graph_attention(Tensor query, Tensor key, Tensor value, Tensor src, Tensor dst, str score, Tensor? att, "
     "Tensor? edge, float negative_slope, float dropout) -> Tensor",

@@ -12,7 +12,6 @@ TERMS_AN_SM = 5 << 18  # with fewer, the host sets a layer's pace, and it takes 
 LEAST_EAGER_WIDTH, LEAST_COMPILED_WIDTH = 16, 64  # narrower rows don't repay the sort
 HIDDEN_WIDTH = 128  # a narrower layer is taken to follow ones as wide, which keep the card busy
 LEAST_DETERMINISTIC_TERMS = 1 << 24
-LEAST_SHARED_ATTENTION_EDGES = 1 << 19  # with fewer, the host takes longer to look a sort up than the card to repeat it
 MOST_SPARE_ELEMENTS = 1 << 27  # that a fused layer may hold whatever the unfused one would
 NOTHING_TO_DO = "Nothing needs changing."
 BY_HAND = "If a layer sums weighted rows of its neighbours, it can call flag_gems.fused.gather_reduce itself."

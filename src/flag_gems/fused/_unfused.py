@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..kernels.common.dtypes import computed_in
 from ..ops._common.combining import EXTREMES
-from ..ops.graph.attention import result_dtype
+from ..ops.graph.attention import Call, result_dtype
 
 
 def sorted_edges(index: Tensor, size: int) -> Tensor:
@@ -49,20 +49,25 @@ def softmax_of(x: Tensor, grad: Tensor | None, index: Tensor, _by_index: Tensor 
 
 
 def attended(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    *features, keep, src, dst, by_dst, is_dot, factor, loops = arguments
-    size, sort = features[0].shape[0], sorted_edges(dst if by_dst is None else dst[:0], features[0].shape[0])
-    src, dst, scores, messages, *_ = _scored(features, src, dst, is_dot, factor, loops)
+    call = Call(*arguments)
+    features, keep, size = call.features, call.keep, call.query.shape[0]
+    sort = sorted_edges(call.dst if call.by_dst is None else call.dst[:0], size)
+    _, dst, scores, messages, *_ = _scored(features, call.src, call.dst, call.is_dot, call.factor, call.loops)
     weights, *saved = _softmax(scores, dst, size)
     out = _sums((weights if keep is None else weights * keep)[..., None] * messages, dst, size)
-    saved += [] if features[4] is None else [(features[0].to(scores.dtype) * features[4]).sum(-1)]
+    saved += [] if call.query_att is None else [(call.query.to(scores.dtype) * call.query_att).sum(-1)]
     return out.to(result_dtype(*features)), torch.stack(saved).detach(), sort
 
 
-def attention_gradients(grad: Tensor, _saved: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+def attention_gradients(
+    grad: Tensor, _saved: Tensor, _by_src: Any, trains_edge: bool, *arguments: Any
+) -> tuple[Tensor, ...]:
     """They are differentiable, since the weights are computed again."""
-    *features, keep, src, dst, _by_dst, _by_src, is_dot, factor, loops, trains_edge = arguments
-    query, key, value, att, query_att, edge = features
-    src, dst, scores, messages, *slopes = _scored(features, src, dst, is_dot, factor, loops)
+    call = Call(*arguments)
+    query, key, keep = call.query, call.key, call.keep
+    src, dst, scores, messages, *slopes = _scored(
+        call.features, call.src, call.dst, call.is_dot, call.factor, call.loops
+    )
     weights, to_messages = _softmax(scores, dst, query.shape[0])[0], grad.index_select(0, dst).to(scores.dtype)
     to_messages = to_messages if keep is None else to_messages * keep[..., None]
     to_scores = softmax_of(weights, (to_messages * messages).sum(-1), dst, None, query.shape[0])[..., None]
@@ -72,16 +77,15 @@ def attention_gradients(grad: Tensor, _saved: Tensor, *arguments: Any) -> tuple[
     to_values = weights[..., None] * to_messages
     found = (
         _sums(to_queries, dst, query.shape[0]),
-        _sums(to_keys + to_values if value is None else to_keys, src, key.shape[0]),
+        _sums(to_keys + to_values if call.value is None else to_keys, src, key.shape[0]),
         _sums(to_values, src, key.shape[0]),
         to_att.sum(0),
         to_query_att.sum(0),
-        to_edge + to_values if is_dot and edge is not None else to_edge,
+        to_edge + to_values if call.is_dot and call.edge is not None else to_edge,
     )
-    likes = query, key, value, att, query_att, edge if trains_edge else None
     return tuple(
         grad.new_empty(0) if like is None else total.reshape(like.shape).to(like.dtype).contiguous()
-        for total, like in zip(found, likes, strict=True)
+        for total, like in zip(found, call.trained(trains_edge), strict=True)
     )
 
 

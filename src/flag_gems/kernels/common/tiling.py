@@ -113,9 +113,7 @@ def tile(
     steps = steps if is_large else 1
     patch = _choose_patch(access, axes, reads, strip, lines, steps * THREADS) if is_large and vector == 1 else None
     if is_large and reads:
-        patch = _patch_of_long_rows(access, axes, vector) or patch
-    if is_large and band >= vector and len(axes) > 1 and axes[0].is_column and 2 * band <= axes[0].size * vector:
-        patch = ((0, band // vector), (1, axes[1].size)) if not axes[1].table else patch
+        patch = _patch_of_long_rows(access, axes, vector, band) or patch
     rereads = reads and is_large and axes[-1].is_column
     axes = _padded(access, axes)
 
@@ -168,10 +166,12 @@ def _assemble(
     return Tiles(radices(sizes), tuple(limits), strides, access.indices, access.wraps, threads, steps * threads, vector)
 
 
-def _patch_of_long_rows(access: Access, axes: list[Axis], vector: int) -> Patch | None:
+def _patch_of_long_rows(access: Access, axes: list[Axis], vector: int, band: int) -> Patch | None:
     """A strip of every pick at a time, so that a row that is picked twice is read from memory once."""
     if len(axes) < 2 or not axes[0].is_column or axes[1].table:
         return None
+    if band >= vector and 2 * band <= axes[0].size * vector:
+        return (0, band // vector), (1, axes[1].size)
     cached, itemsize = hardware(access.table.device).cache_bytes // CACHE_SHARE, access.table.dtype.itemsize
     strip_bytes = floor_pow2(maximum(cached // minimum(axes[1].size, access.line_bytes // itemsize), LONG_STRIP_BYTES))
     strip = strip_bytes // (vector * itemsize)

@@ -13,7 +13,7 @@ from ..common.columns import load_columns, store_columns
 
 
 class Split(NamedTuple):
-    """What each thread takes, as columns.py describes it."""
+    """As `Columns`, without its string: Triton 3.6 fails on one that lies this deep in a kernel's constants."""
 
     vector: int
     parts: int

@@ -58,7 +58,6 @@ class Division(NamedTuple):
     cuts: Cuts
     walk: Walk
     max_offset: int
-    warps: int
 
 
 def divide_work(segments: Segments, terms: Terms, width: int, *also_read: Operand) -> Division:
@@ -77,7 +76,7 @@ def divide_work(segments: Segments, terms: Terms, width: int, *also_read: Operan
     walk = Walk(parts, (Block(width, columns, 1, split),) * len(RULES[terms.JOB]), threads, 1)
     cuts = cut(segments, parts // depth, depth)
     places = segments.batches * maximum(segments.length + 2 * cuts.size, segments.rows + 1)
-    return Division(terms, cuts, walk, places * maximum(width, parts), WARPS)
+    return Division(terms, cuts, walk, places * maximum(width, parts))
 
 
 def plan_totals(work: Division, results: tuple[Pointer, ...], initial: Int64 | None = None) -> None:
@@ -89,7 +88,7 @@ def plan_totals(work: Division, results: tuple[Pointer, ...], initial: Int64 | N
     dtype: torch.dtype = computed_in(work.terms.data.dtype)
     arguments: dict[str, Any] = {"results": results, "terms": work.terms, "initial": initial, "UNROLL": UNROLL}
     arguments |= {"max_offset": work.max_offset, "RULES": RULES[work.terms.JOB]}
-    launch_walk(gems_segment_reduce_kernel, work.cuts, work.walk, merge, dtype, num_warps=work.warps, **arguments)
+    launch_walk(gems_segment_reduce_kernel, work.cuts, work.walk, merge, dtype, num_warps=WARPS, **arguments)
 
 
 def plan_totals_in_workspace(work: Division, initial: Int64 | None = None) -> tuple[Pointer, ...]:

@@ -13,7 +13,7 @@ from ..common.pdl import follow_primary
 from ..common.reductions import divide
 from .blocks import load_block, store_block
 from .pieces import find_piece
-from .reduce import Division, in_depth, load_terms, plan_totals_in_workspace
+from .reduce import WARPS, Division, in_depth, load_terms, plan_totals_in_workspace
 
 UNROLL = 4
 
@@ -25,7 +25,7 @@ def plan_spread(work: Division, out: Pointer, grad: Pointer, initial: Int64 | No
         gems_segment_spread_kernel,
         work.cuts.programs(work.walk),
         max_offset=work.max_offset,
-        num_warps=work.warps,
+        num_warps=WARPS,
         launch_pdl=True,
         out=out,
         grad=grad,

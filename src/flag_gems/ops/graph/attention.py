@@ -1,11 +1,11 @@
 """The planners beneath `fused.graph_attention` and `fused.segment_softmax`, which have checked their arguments.
 
-kernels/segments/attention.py describes the inputs. Features are [nodes, heads, columns], or [nodes, heads].
+Features are [nodes, heads, columns], or [nodes, heads].
 """
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -33,42 +33,76 @@ def result_dtype(*features: Any) -> torch.dtype:
     return functools.reduce(torch.promote_types, [item.dtype for item in features if item is not None])
 
 
+class Call(NamedTuple):
+    """The operators' arguments, as tensors or as operands. kernels/segments/attention.py describes them."""
+
+    query: Any
+    key: Any
+    value: Any
+    att: Any
+    query_att: Any
+    edge: Any
+    keep: Any
+    src: Any
+    dst: Any
+    by_dst: Any  # the sort of `dst`, if it is known
+    is_dot: bool
+    factor: float
+    loops: int | None
+
+    @property
+    def features(self) -> tuple[Any, ...]:
+        """Those that may have a gradient."""
+        return self[:6]
+
+    @property
+    def tensors(self) -> tuple[Any, ...]:
+        return self[:10]
+
+    def trained(self, trains_edge: bool) -> tuple[Any, ...]:
+        return *self[:5], self.edge if trains_edge else None
+
+
 @planner
-def attended(query: Operand, key: Operand, *rest: Any) -> tuple[Operand, Operand, Operand]:
-    """The result, what `Softmax` describes, and the sort by destination unless that was given."""
-    value, att, query_att, edge, _, src, dst, by_dst, *form = rest
-    check_operands(NAME, query, key, *rest[:8])
+def attended(*arguments: Any) -> tuple[Operand, Operand, Operand]:
+    """The result of a `Call`, what `Softmax` describes, and the sort by destination unless that was given."""
+    call = Call(*arguments)
+    query, key, src, dst, by_dst = call.query, call.key, call.src, call.dst, call.by_dst
+    check_operands(NAME, *call.tensors)
     check_indexable(NAME, key, 0, src)
     check_indexable(NAME, query, 0, dst)
-    rows, dtype = _most_rows(query, key, edge, src), result_dtype(query, key, value, att, query_att, edge)
-    out = new((query.shape[0], *(value or key).shape[1:]), dtype, query.device)
-    saved = new((2 + bool(query_att), *query.shape[:2]), computed_in(dtype), query.device)
+    rows, dtype = _most_rows(call), result_dtype(*call.features)
+    out = new((query.shape[0], *(call.value or key).shape[1:]), dtype, query.device)
+    saved = new((2 + bool(call.query_att), *query.shape[:2]), computed_in(dtype), query.device)
     sort = new((2, 0 if by_dst else src.numel), torch.int32, query.device)
     if not (src.numel and out.numel):
         return zeroed(out), zeroed(saved), sort
-    given = *_inputs((query, key, *rest[:5]), form, saved.dtype), _softmax(saved)
+    given = *_inputs(call, saved.dtype), _softmax(saved)
     by_dst = Sorted.of(as_contiguous(by_dst)) if by_dst else plan_sort(rows_of(NAME, dst, query.shape[0]), sort)
     plan_attention("forward", [out.pointer], given, _walked(by_dst, query, src, key), None, rows)
     return out, saved, sort
 
 
 @planner
-def attention_gradients(grad: Operand, saved: Operand, query: Operand, key: Operand, *rest: Any) -> tuple[Operand, ...]:
-    """To the query, the key, the value, both `att`s and the edge features, or else empty."""
-    value, att, query_att, edge, _, src, dst, by_dst, by_src, *form, trains_edge = rest
-    check_operands(NAME, grad, saved, query, key, *rest[:9])
-    likes = query, key, value, att, query_att, edge if trains_edge else None
+def attention_gradients(
+    grad: Operand, saved: Operand, by_src: Any, trains_edge: bool, *arguments: Any
+) -> tuple[Operand, ...]:
+    """To each of the features of a `Call` that has its sort, or else empty."""
+    call = Call(*arguments)
+    query, key, att, query_att, src, dst = call.query, call.key, call.att, call.query_att, call.src, call.dst
+    check_operands(NAME, grad, saved, by_src, *call.tensors)
+    likes = call.trained(trains_edge)
     found = [new(like.shape if like else (0,), (like or grad).dtype, grad.device) for like in likes]
     if not (src.numel and grad.numel):
         return tuple(map(zeroed, found))
-    grad, rows = as_contiguous(grad), _most_rows(query, key, edge, src)
+    grad, rows = as_contiguous(grad), _most_rows(call)
     means = workspace(math.prod(saved.shape[1:]), saved.dtype, saved.device)
-    given = *_inputs((query, key, *rest[:5]), form, saved.dtype, grad), _softmax(as_contiguous(saved), means)
+    given = *_inputs(call, saved.dtype, grad), _softmax(as_contiguous(saved), means)
     to_query, to_key, to_value, to_att, to_query_att, to_edge = [
         a and b.pointer for a, b in zip(likes, found, strict=True)
     ]
     terms = workspace(maximum(query.numel, key.numel), saved.dtype, saved.device) if att else None  # of each node
-    edges = _walked(Sorted.of(as_contiguous(by_dst)), query, src, key)
+    edges = _walked(Sorted.of(as_contiguous(call.by_dst)), query, src, key)
     plan_attention("by_dst", [to_query, terms], given, edges, grad.pointer, rows)
     if terms and to_query_att:
         plan_column_sums(query._replace(pointer=terms), query_att.numel, to_query_att)
@@ -94,20 +128,15 @@ def softmax_of(x: Operand, grad: Operand | None, index: Operand, by_index: Opera
     return out
 
 
-def _inputs(
-    features: tuple[Any, ...], form: list[Any], dtype: torch.dtype, grad: Operand | None = None
-) -> tuple[Inputs, Shapes]:
-    query, key, value, att, query_att, edge, _ = features = tuple([item and as_contiguous(item) for item in features])
-    (is_dot, factor, loops), keyed, valued = (
-        form,
-        [query, key, att, query_att, None if query_att else edge],
-        [value, grad],
-    )
+def _inputs(call: Call, dtype: torch.dtype, grad: Operand | None = None) -> tuple[Inputs, Shapes]:
+    features = [item and as_contiguous(item) for item in (*call.features, call.keep)]
+    query, key, value, att, query_att, edge, _ = features
+    keyed, valued = [query, key, att, query_att, None if query_att else edge], [value, grad]
     if value is None or key.shape == value.shape:  # so that threads hold the same columns of both
         keyed = valued = keyed + valued
     shapes = Shapes.of(key.shape[1], (1, 1) if query_att else _side(key, keyed), _side(value or key, valued))
     pointers: list[Any] = [item and item.pointer for item in features]
-    return Inputs._make([*pointers, scalar_bits(factor, dtype), loops, is_dot]), shapes
+    return Inputs._make([*pointers, scalar_bits(call.factor, dtype), call.loops, call.is_dot]), shapes
 
 
 def _side(features: Operand, alike: list[Operand | None]) -> tuple[int, int]:
@@ -122,9 +151,10 @@ def _softmax(saved: Operand, means: Pointer | None = None) -> Softmax:
     return Softmax(peaks, reciprocals, queries if saved.shape[0] == 3 else None, means)
 
 
-def _most_rows(query: Operand, key: Operand, edge: Operand | None, src: Operand) -> int:
-    check_counts(src.numel, query.shape[0], key.shape[0])
-    return maximum(query.shape[0], key.shape[0], src.numel if edge else 0)
+def _most_rows(call: Call) -> int:
+    edges, nodes = call.src.numel, (call.query.shape[0], call.key.shape[0])
+    check_counts(edges, *nodes)
+    return maximum(*nodes, edges if call.edge else 0)
 
 
 def _walked(sort: Sorted, near: Operand, other: Operand, far: Operand) -> tuple[Segments, Neighbours]:

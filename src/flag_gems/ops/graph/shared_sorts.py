@@ -22,7 +22,16 @@ from . import edges
 MOST_STORAGES, MOST_VIEWS = 4, 4  # so that a dataset of graphs on the GPU does not keep a sort for each
 
 _kept: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Any, Tensor]] = weakref.WeakKeyDictionary()
+_origins: weakref.WeakKeyDictionary[torch.UntypedStorage, Any] = weakref.WeakKeyDictionary()  # weak, too
+_inherited: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Any, Tensor]] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
+
+
+def note_origin(index: Tensor, origin: Tensor) -> None:
+    """The sorts of the index then last as long as its origin, as guesses for the next index that is made from that."""
+    storage = origin.untyped_storage()
+    with _lock:
+        _origins[index.untyped_storage()] = _origins.get(storage) or weakref.ref(storage)
 
 
 def shared_sort(index: Tensor, size: int) -> Tensor:
@@ -39,12 +48,17 @@ def shared_sort(index: Tensor, size: int) -> Tensor:
         views = _kept[storage] = _kept.pop(storage, {}) | {view: earlier}
         _drop_oldest(views, MOST_VIEWS)
         _drop_oldest(_kept, MOST_STORAGES)
+        if storage in _origins and (origin := _origins[storage]()) is not None:
+            _inherited.pop(origin, None)
+            _inherited[origin] = views
+            _drop_oldest(_inherited, 1)
     return earlier
 
 
 def _first_guess(index: Tensor, view: Any) -> Tensor:
     """Layers that each add self-loops make equal indices. Their sort is copied, as another thread may be reading it."""
-    alike = [views[view] for views in _kept.values() if view in views and views[view].device == index.device]
+    known = *_inherited.values(), *_kept.values()
+    alike = [views[view] for views in known if view in views and views[view].device == index.device]
     with torch.inference_mode(False):  # a later call may save it for its gradient
         return alike[-1].clone() if alike else index.new_full((3, len(index)), -1, dtype=torch.int32)
 

@@ -9,7 +9,7 @@ import torch
 
 from ...runtime.fallback import warn_of_slow_path
 from .._redirection import Redirection, can_redirect
-from . import adjacency, attention, layers, relations
+from . import adjacency, attention, layers, relations, self_loops
 from .messages import Selections
 from .reasons import NAME
 
@@ -36,7 +36,11 @@ def _redirections(library: Any) -> list[Redirection]:
     torch.compiler.assume_constant_result(layers.is_on_for_compile)
     found = list(map(attention.redirected, owners(attention.FORMULAS)))
     found += [relations.redirected(owner, library) for owner in owners(relations.LAYERS)]
-    return found + [adjacency.redirected(spmm) for spmm in [library.utils.spmm] if can_redirect(spmm)]
+    functions: dict[Any, Any] = {library.utils.spmm: adjacency.redirected}
+    functions |= {getattr(library.utils, name): self_loops.redirected for name in self_loops.FUNCTIONS}
+    if not library.typing.WITH_TORCH_SCATTER:  # which has other gradients
+        functions[library.edge_index._scatter_spmm] = adjacency.redirected_for_edge_index
+    return found + [redirected(function) for function, redirected in functions.items() if can_redirect(function)]
 
 
 def is_known(release: str) -> bool:

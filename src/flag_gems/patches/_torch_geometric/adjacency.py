@@ -1,13 +1,20 @@
-"""Minima and maxima over a sparse adjacency, which PyTorch Geometric refuses on a GPU for want of a kernel."""
+"""Products with an adjacency for which PyTorch Geometric has no GPU kernel, and refuses or writes out the terms."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...dispatch import state
+from ...dispatch import counts, state
+from ...fused._operator import decomposition
+from ...fused._thresholds import least_eager_edges
+from ...ops._common.checks import FLOATS
 from ...runtime.device import device
 from .._redirection import Redirection
+from . import reasons
+from .reasons import NAME, is_plain
+
+REDUCTIONS = {"sum": "sum", "add": "sum", "mean": "mean", "max": "amax", "amax": "amax", "min": "amin", "amin": "amin"}
 
 
 def redirected(spmm: Any) -> Redirection:
@@ -19,3 +26,30 @@ def redirected(spmm: Any) -> Redirection:
 
     original = (redirection := Redirection(spmm, ours, is_traced=True)).original
     return redirection
+
+
+def redirected_for_edge_index(product: Any) -> Redirection:
+    """A sorted `EdgeIndex` comes here for an extreme, or with trained weights. Otherwise it is a CSR matrix."""
+
+    def ours(edges: Any, x: Tensor, weight: Tensor | None, reduce: str, transpose: bool) -> Tensor:
+        if not torch.compiler.is_compiling() and state.is_on(NAME):
+            reason = _what_is_unusual(edges, x, weight, reduce, size := edges.get_sparse_size(int(transpose)))
+            counts.count(reasons.unfused(type(edges), reason) if reason else (NAME, None))
+            if not reason:
+                src, dst = edges.as_tensor().unbind()[:: 1 if transpose else -1]
+                return decomposition(x, src, dst, size, weight, REDUCTIONS[reduce])
+        return original(edges, x, weight, reduce, transpose)
+
+    original = (redirection := Redirection(product, ours, is_traced=True)).original
+    return redirection
+
+
+def _what_is_unusual(edges: Any, x: Tensor, weight: Tensor | None, reduce: str, size: Any) -> str | None:
+    if not (is_plain(x, FLOATS) and x.dim() == 2 and type(size) is int and reduce in REDUCTIONS):
+        return reasons.ODD_FEATURES
+    if x.device.type != device or edges.device != x.device:
+        return reasons.elsewhere(x.device)
+    if weight is not None and not (is_plain(weight, FLOATS) and weight.shape == edges.shape[1:]):
+        return reasons.ODD_WEIGHTS
+    least, reason = least_eager_edges(x.shape[1], x.device)
+    return reason if least is None or edges.shape[1] < least else None

@@ -104,7 +104,7 @@ class _Attending:
         factor = layer.out_channels**-0.5 if is_dot else layer.negative_slope
         loops = min(sizes[0], sizes[1]) if self.loops_itself else None
         attend = _attention.traced_attend if torch.compiler.is_compiling() else _attention.attend
-        return attend(query, key, *features, src, dst, is_dot, factor, loops, self.dropout)
+        return attend(self.dropout, query, key, *features, None, src, dst, None, is_dot, factor, loops)
 
 
 def redirected(owner: Any) -> Redirection:
