@@ -44,6 +44,7 @@ COMPOSITE = (*AUTOGRAD, *BACKEND)
 SPARSE = (f"SparseCsr{device.upper()}",)  # CSR, CSC, BSR and BSC
 COO = (f"Sparse{device.upper()}",)
 DENSE = (torch.strided,)
+EXPERTS = "dispatch_tokens", "combine_tokens", "expert_linear"
 
 
 class Row(NamedTuple):
@@ -150,6 +151,7 @@ REGISTRY = (
     Row("gather_reduce", is_own=True),
     Row("segment_softmax", is_own=True),
     Row("graph_attention", is_own=True),
+    *[Row(name, is_own=True) for name in EXPERTS],
     Row("scatter_reduce_backward", is_own=True),
     Row("block_sparse_linear", is_own=True),
     Row("embedding_bag_collection", is_own=True),
@@ -158,6 +160,7 @@ REGISTRY = (
         "torch_geometric",
         follows=("index_select", "scatter_add_", "scatter_reduce_", "gather_reduce", "graph_attention"),
     ),
+    Row("transformers", follows=("index", *EXPERTS)),
 )
 
 PUBLIC = {row.name: row for row in REGISTRY if row.is_public}

@@ -130,6 +130,25 @@ def test_look_alikes_keep_their_results(name, graphs):
     assert_as_eager(PARTLY[name], arguments(heads=2))
 
 
+TABLE_READS = {
+    "embedding": lambda table, index: torch.nn.functional.embedding(index, table),
+    "with padding": lambda table, index: torch.nn.functional.embedding(index, table, padding_idx=1),
+    "as T5 reads it": lambda table, index: torch.nn.functional.embedding(index, table).permute(2, 0, 1).contiguous(),
+    "as Swin reads it": lambda table, index: table[index.view(-1)].view(*index.shape, -1).permute(2, 0, 1).contiguous(),
+    "from the end": lambda table, index: table[index.int() - 2],
+    "index_select": lambda table, index: table.index_select(0, index.flatten()),
+}
+
+
+@pytest.mark.parametrize("name", TABLE_READS)
+@pytest.mark.parametrize(("dtype", "dynamic"), [(torch.float32, False), (torch.bfloat16, True)], ids=str)
+def test_the_gradient_of_a_small_table_is_ours(name, dtype, dynamic, graphs, monkeypatch):
+    monkeypatch.setattr(rewriting, "crowding_repays", lambda picks, rows, width, _: (picks, rows, width) == (60, 4, 3))
+    given = data((4, 3), dtype, limit=2), data((1,)), indices(4, (6, 10))
+    assert_as_eager(lambda table, _, index: TABLE_READS[name](table, index), given, dynamic=dynamic)
+    assert (count(graphs, "_summed_rows"), count(graphs, "index_put")) == (1, 0)
+
+
 def test_dot_products_alone_stay_with_inductor(graphs):
     with flag_gems.use_gems():
         torch.compile(lambda x, w, e: (x[e[0]] * x[e[1]]).sum(-1))(*arguments())

@@ -9,11 +9,19 @@ import torch
 from torch.nn import functional
 
 import flag_gems
-from flag_gems.fused import gather_dot, gather_reduce, graph_attention, segment_softmax
+from flag_gems.fused import (
+    combine_tokens,
+    dispatch_tokens,
+    expert_linear,
+    gather_dot,
+    gather_reduce,
+    graph_attention,
+    segment_softmax,
+)
 from flag_gems.modules import BlockSparseLinear, EmbeddingBagCollection
 
 from ..accuracy_utils import DEVICE
-from ..fused import attention
+from ..fused import attention, experts
 
 N = 4
 LAYOUTS = {"csr": torch.sparse_csr, "csc": torch.sparse_csc, "bsr": torch.sparse_bsr, "bsc": torch.sparse_bsc}
@@ -153,6 +161,22 @@ def layer_with_weights(name, parameter, shape, *rest, **options):
     return {f"PyG {name}": Subject(function, ((N, 3), shape))}
 
 
+def there_and_back(x, weights):
+    rows, routing = dispatch_tokens(x, CHOSEN, 3)
+    return combine_tokens(rows * (1 + routing.experts[:, None]), weights, routing)
+
+
+def mixture(implementation):
+    def function(implementation, x, weights, down):
+        module = experts.module_of(implementation, 3, 4, 4).to(x)
+        up = torch.arange(96).to(x).view(3, 8, 4) % 5 / 8 - 3 / 16
+        return torch.func.functional_call(module, {"gate_up_proj": up, "down_proj": down}, (x, CHOSEN % 3, weights))
+
+    ours, dense = (functools.partial(function, name) for name in (implementation, "eager"))
+    subject = Subject(ours, ((3, 4), (3, 2), (3, 4, 4)), dense, keeps_inputs=True)
+    return {f"transformers {implementation}": subject}
+
+
 def segments(reduce):
     function = functools.partial(torch.segment_reduce, reduce=reduce, lengths=SRC[:N], initial=-2)
     return Subject(function, ((6, 3),), is_twice_differentiable=False)
@@ -163,6 +187,7 @@ def zeros(x):
 
 
 WIDE, BAGS, MASK = DST[:, None].expand(-1, 3), SRC.new_tensor([0, 2, 2]), SRC > 0
+CHOSEN = DST.view(3, 2)  # of three experts, and another rank's
 MATRIX, TABLE, ROWS = (N, N), (N, 3), (6, 3)
 
 SUBJECTS = {
@@ -241,6 +266,21 @@ SUBJECTS = {
     **layer_with_weights("GATv2Conv", "att", (1, 2, 2), heads=2),
     **layer_with_weights("TransformerConv", "lin_key.weight", (4, 3), heads=2),
     **layer_with_weights("RGCNConv", "weight", (2, 3, 2), SRC % 2, num_relations=2),
+    "dispatch_tokens and combine_tokens": Subject(
+        there_and_back,
+        ((3, 4), (3, 2)),
+        lambda x, w: x * (w * (1 + CHOSEN) * (CHOSEN < 3)).sum(1, keepdim=True),
+        keeps_inputs=True,
+    ),
+    "expert_linear": Subject(
+        lambda x, b, w: expert_linear(x, w, CHOSEN, b),
+        ((3, 4), (3, 2), (3, 2, 4)),
+        lambda x, b, w: experts.copied_product(x, w, CHOSEN, b),
+        keeps_inputs=True,
+    ),
+    **mixture("grouped_mm"),
+    **mixture("batched_mm"),
+    **mixture("flag_gems"),
     "segment_reduce sum": segments("sum"),
     "segment_reduce max": segments("max"),
     "scatter_reduce_ amax": Subject(lambda x, y: (x * 2).scatter_reduce_(0, WIDE, y, "amax"), (TABLE, ROWS)),

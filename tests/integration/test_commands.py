@@ -44,7 +44,8 @@ CHANGES = {
     ),
     "release of Triton": lambda patch: patch.setattr(device, "KNOWN_TRITON", False),
     "release of torch": lambda patch: patch.setattr(version.dynamo, "is_known", lambda: False),
-    "fusing in PyTorch Geometric": lambda patch: patch.setattr(version, "_geometric_release", lambda: "9.0"),
+    "fusing in PyTorch Geometric": lambda patch: patch.setattr(version, "_release_of", {"torch_geometric": "9.0"}.get),
+    "fusing in transformers": lambda patch: patch.setattr(version, "_release_of", {"transformers": "9.0"}.get),
 }
 
 

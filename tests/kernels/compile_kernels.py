@@ -22,6 +22,7 @@ from flag_gems import registry as ops
 from flag_gems.dispatch import state
 from flag_gems.kernels.scatter import update
 from flag_gems.modules import EmbeddingBagCollection
+from flag_gems.ops import experts
 from flag_gems.ops.graph import attention, edges
 from flag_gems.ops.scatter_reduce_backward import shared_gradients
 from flag_gems.ops.sparse import csr_products
@@ -90,6 +91,7 @@ def call_operators(dtype):
         reduce_edges(dtype)
         sum_sparse_rows(dtype)
         walk_segments(dtype)
+        mix_experts(dtype)
     if dtype in (torch.bfloat16, torch.float32):
         train_tables(dtype)
     torch.use_deterministic_algorithms(True)
@@ -175,6 +177,18 @@ def walk_segments(dtype):
     ops.segment_reduce(keep[:, 0], reduce, lengths=index[:9], initial=2)
     extremes = (None,) * 3 if dtype == torch.float32 else (per_edge, x, x)
     shared_gradients(x, 0, index[:, None, None].expand_as(per_edge), *extremes, True, True, True)
+
+
+def mix_experts(dtype):
+    ids, x, weights = torch.empty(40, 6, dtype=torch.int64), torch.empty(40, 2880, dtype=dtype), torch.empty(40, 6)
+    places = experts.routes(ids, 64)[2]
+    rows = experts.spread_tokens(x, None if dtype == torch.float32 else weights, places)
+    experts.combined_rows(rows, weights, None if dtype == torch.float32 else places)
+    experts.dotted_rows(rows, x, places, 6)
+    if dtype != torch.float64:
+        matrices = torch.empty(2, 2880, 200, dtype=dtype).mT
+        experts.multiplied(x, matrices, matrices[..., 0], ids)
+        experts.multiplied(x[:1], matrices.contiguous(), None, ids[:1])
 
 
 def sum_sparse_rows(dtype):

@@ -11,7 +11,7 @@ import triton
 from tabulate import tabulate
 
 from .. import __version__
-from ..patches import _torch_geometric
+from ..patches import _torch_geometric, _transformers
 from ..runtime import build, cpp_executor, device
 from ..runtime.compat import dynamo
 
@@ -24,7 +24,8 @@ def description() -> str:
         ("Python", platform.python_version()),
         ("torch", torch.__version__),
         ("Triton", triton.__version__),
-        ("PyTorch Geometric", _geometric_release() or "not installed"),
+        ("PyTorch Geometric", _release_of(_torch_geometric.NAME) or "not installed"),
+        ("transformers", _release_of(_transformers.NAME) or "not installed"),
         ("Kernel cache", triton.knobs.cache.dir),
         ("Turned off", "\n".join(_turned_off()) or "nothing"),
     ]
@@ -36,8 +37,8 @@ def _card(number: int) -> str:  # pragma: no cover - asks a GPU
     return card.name if torch.version.hip else f"{card.name} (sm_{card.major}{card.minor})"
 
 
-def _geometric_release() -> str | None:
-    return next((found.version for found in metadata.distributions(name="torch_geometric")), None)
+def _release_of(name: str) -> str | None:
+    return next((found.version for found in metadata.distributions(name=name)), None)
 
 
 def _turned_off() -> Iterator[str]:
@@ -52,5 +53,6 @@ def _turned_off() -> Iterator[str]:
     importlib.import_module(dynamo.MODULE)
     if not dynamo.is_known():
         yield "fusing under torch.compile, because we don't know this release of torch"
-    if (release := _geometric_release()) and not _torch_geometric.is_known(release):
-        yield "fusing in PyTorch Geometric, because we don't know this release of it"
+    for library, adapter in ("PyTorch Geometric", _torch_geometric), ("transformers", _transformers):
+        if (release := _release_of(adapter.NAME)) and not adapter.is_known(release):
+            yield f"fusing in {library}, because we don't know this release of it"

@@ -2,9 +2,18 @@
 
 from . import _compile
 from ._attention import graph_attention
+from ._experts import combine_tokens, dispatch_tokens, expert_linear
 from ._operator import gather_dot, gather_reduce
 from ._softmax import segment_softmax
 
 _compile.install()
 
-__all__ = ["gather_dot", "gather_reduce", "graph_attention", "segment_softmax"]
+__all__ = [
+    "combine_tokens",
+    "dispatch_tokens",
+    "expert_linear",
+    "gather_dot",
+    "gather_reduce",
+    "graph_attention",
+    "segment_softmax",
+]

@@ -44,3 +44,10 @@ dotted_edges = define(
     planner=edges.dotted_edges,
     name=edges.NAME,
 )
+summed_rows = define(
+    "_summed_rows(Tensor terms, Tensor index, SymInt size, bool wraps) -> Tensor",
+    _unfused.summed_rows,
+    fake=lambda terms, index, size, _wraps: terms.new_empty(size, *terms.shape[index.dim() :]),
+    planner=edges.summed_rows,
+    name=edges.NAME,
+)

@@ -50,3 +50,10 @@ def why_compiled_fusing_loses(edges: int, rows: int, width: int, itemsize: int, 
         if edges < least
         else None
     )
+
+
+def crowding_repays(picks: int, rows: int, width: int, where: torch.device) -> bool:
+    """Whether Inductor's atomics on so few rows queue for longer than we take to write the terms out and sum them."""
+    if torch.are_deterministic_algorithms_enabled():  # it then calls PyTorch's sorted sum, or ours in a context
+        return False
+    return picks >= 1024 * rows and picks * width >= 1 << 21

@@ -41,6 +41,11 @@ def dotted_edges(
     return (left.index_select(0, src) * terms).sum(-1).to(left.dtype)
 
 
+def summed_rows(terms: Tensor, index: Tensor, size: int, wraps: bool) -> Tensor:
+    index = index.where(index >= 0, index + size) if wraps else index
+    return _sums(terms.flatten(0, index.dim() - 1).to(computed_in(terms.dtype)), index.flatten(), size).to(terms.dtype)
+
+
 def softmax_of(x: Tensor, grad: Tensor | None, index: Tensor, _by_index: Tensor | None, size: int) -> Tensor:
     wide = x.to(computed_in(x.dtype))
     if grad is None:

@@ -13,6 +13,7 @@ aten, prims = torch.ops.aten, torch.ops.prims
 
 READS = aten.index.Tensor, aten._unsafe_index.Tensor
 WRITES = aten.index_put.default, aten._unsafe_index_put.default
+MASKED_WRITE = aten._unsafe_masked_index_put_accumulate.default  # an embedding's gradient, in newer releases
 RESHAPES = aten.view.default, aten.reshape.default, aten._unsafe_view.default, aten.unsqueeze.default
 COPIES = aten.clone.default, aten.alias.default, aten.detach.default
 VIEWS = (aten.select.int, aten.slice.Tensor, aten.permute.default, aten.squeeze.dim, *RESHAPES)
@@ -78,6 +79,25 @@ def reduction_at(node: Node) -> Reduction | None:
             return None
     if index and are_same_sizes(value_of(terms).shape, (len_of(index), *value_of(node).shape[1:])):
         return Reduction(args[0], index, terms, reduce)
+    return None
+
+
+def table_sum_at(node: Node) -> tuple[Reduction, Node | None] | None:
+    """A sum of any terms into rows, as the gradient of `table[index]` is, and perhaps a mask of the terms that count.
+
+    Here the index may have several axes.
+    """
+    args: Any = node.args
+    if node.target is MASKED_WRITE:
+        base, mask, indices, terms = args
+    elif node.target in WRITES and len(args) > 3 and args[3]:
+        (base, indices, terms), mask = args[:3], None
+    else:
+        return (found, None) if (found := reduction_at(node)) and found.reduce == "sum" else None
+    index = value_of(indices[0]) if all(other is None for other in indices[1:]) else None
+    is_index = isinstance(index, Tensor) and index.dim() and index.dtype in INDEX_DTYPES
+    if is_index and are_same_sizes(value_of(terms).shape, (*index.shape, *value_of(node).shape[1:])):  # type: ignore[union-attr]
+        return Reduction(base, Index(indices[0], wraps=True), terms, "sum"), mask
     return None
 
 

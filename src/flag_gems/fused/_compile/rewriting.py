@@ -17,9 +17,9 @@ from ...ops._common.checks import FLOATS
 from ...runtime.compat.dynamo import are_same_sizes, likely_size, traced_into
 from ...runtime.device import device
 from ...runtime.fallback import cause_of
-from .. import _primitives
+from .. import _experts, _primitives  # noqa: F401 (the first defines an operator that is named below)
 from .._primitives import by_heads
-from .._thresholds import BY_HAND, NOTHING_TO_DO, why_compiled_fusing_loses
+from .._thresholds import BY_HAND, NOTHING_TO_DO, crowding_repays, why_compiled_fusing_loses
 from .patterns import (
     Index,
     Product,
@@ -30,18 +30,21 @@ from .patterns import (
     product_at,
     reduction_at,
     summed_axes,
+    table_sum_at,
     value_of,
 )
 
 NO_SUM = f"it has no sum of floating-point rows by index on the GPU. {NOTHING_TO_DO}"
 UNKNOWN_SIZE = f"the size of its sum depends on data, so we cannot tell whether fusing pays. {BY_HAND}"
 UNKNOWN_TERMS = f"what it sums is not a contiguous product of weights and rows that are read by index. {BY_HAND}"
+# Each fused graph layer needs a sort, and each mixture of experts a sum of its rows.
+SIGNS_OF_FUSING = _primitives.sorted_edges, torch.ops.flag_gems._combined_rows.default
 
 
 def rewrite(graph: Graph) -> str | None:
     """If nothing was fused, returns why not: the reason of the largest sum, with what to do."""
     edges, largest, reason = _Edges(), -1, NO_SUM
-    has_fused = any(node.target is _primitives.sorted_edges for node in graph.nodes)  # each fused sum needs a sort
+    has_fused = any(node.target in SIGNS_OF_FUSING for node in graph.nodes)
     for node in list(graph.nodes):
         value = value_of(node)
         if not (isinstance(value, Tensor) and value.device.type == device and value.dtype in FLOATS and node.users):
@@ -49,6 +52,8 @@ def rewrite(graph: Graph) -> str | None:
         try:
             reduction, axes = reduction_at(node), summed_axes(node)
             fused = _fused_reduction(node, reduction, edges) if reduction else axes and _fused_dots(node, axes, edges)
+            if not isinstance(fused, Node) and (into_a_table := table_sum_at(node)):
+                fused = _crowded_sum(node, *into_a_table) or fused
         except Exception as error:  # the graph is still whole, and compiles without us
             warnings.warn(f"flag_gems leaves {node.target} to Inductor: {error!r}", stacklevel=1)
             largest, reason = sys.maxsize, f"of a bug in flag_gems: {cause_of(error)}. Please report it."
@@ -115,6 +120,18 @@ def _fused_reduction(node: Node, reduction: Reduction, edges: _Edges) -> Node | 
     function = functools.partial(_reduce, reduce=reduce, dtype=result.dtype)
     start = None if is_zeros(base) else base
     return traced_into(node, function, x, weights, sides, (src, positions, sort), _length(node, base), start)
+
+
+def _crowded_sum(node: Node, reduction: Reduction, mask: Node | None) -> Node | None:
+    """The terms are written out for our kernel, which adds them in shared memory."""
+    base, dst, terms, _ = reduction
+    result, like, index = value_of(node), value_of(terms), value_of(dst.vector)
+    sizes = [likely_size(size) for size in (index.numel(), result.shape[0], math.prod(result.shape[1:]))]
+    is_usual = _is_contiguous(result) and index.device == like.device == result.device and like.dtype == result.dtype
+    if not (all(sizes) and is_usual and crowding_repays(sizes[0], sizes[1], sizes[2], result.device)):
+        return None
+    start, function = None if is_zeros(base) else base, functools.partial(_sum_rows, wraps=dst.wraps)
+    return traced_into(node, function, terms, dst.vector, mask, _length(node, base), start)
 
 
 def _fused_dots(node: Node, axes: int, edges: _Edges) -> Node | None:
@@ -194,6 +211,13 @@ def _reduce(
     out = _primitives.reduced_edges(x, weight, src, dst, sort, size, reduce, *_ties(sides, heads))
     out = out.view(size, *features)
     return (out if start is None else start + out).to(dtype)
+
+
+def _sum_rows(terms: Tensor, index: Tensor, mask: Any, size: int, start: Any, *, wraps: bool) -> Tensor:
+    if mask is not None:  # where it is false, the index may be anything
+        terms, index = terms.where(mask, 0), index.clamp(-size, size - 1)
+    out = _primitives.summed_rows(terms, index, size, wraps)
+    return out if start is None else start + out
 
 
 def _dots(left: Tensor, right: Tensor, sides: Any, edges: Any, *, heads: int, rank: int, dtype: torch.dtype) -> Tensor:

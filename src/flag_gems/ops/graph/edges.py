@@ -6,9 +6,11 @@ each end of the edges. An element then counts only where the two ends agree.
 
 import torch
 
+from ...kernels.common.clear import plan_clear
 from ...kernels.common.ties import Side
 from ...kernels.gather.row_dots import plan_row_dots
 from ...kernels.scatter.edge_reduce import Edges, plan_edge_reduce
+from ...kernels.scatter.update import plan_update
 from ...kernels.sort.choice import plan_sort
 from ...kernels.sort.reuse import plan_sort_again
 from ...kernels.sort.rows import Rows, Sorted, rows_of_index
@@ -17,8 +19,9 @@ from ...runtime.fallback import UnsupportedError
 from ...runtime.operand import Operand
 from ...runtime.sizes import maximum
 from ...runtime.tracing import INT32_LIMIT, as_contiguous, new, reshaped, zeroed
-from .._common.checks import FLOATS, check_indexable, check_operands
+from .._common.checks import FLOATS, check_indexable, check_operands, is_deterministic
 from .._common.combining import KINDS
+from .._common.slices import access_slices
 
 NAME = "gather_reduce"
 
@@ -87,6 +90,20 @@ def dotted_edges(
     sides = tuple([Side(matrix, weight and weight.pointer) for matrix, weight in _sides(ties)])
     order = Sorted.of(as_contiguous(by_src)).order if by_src else None
     plan_row_dots(out, _matrix(left), _matrix(right), rows, -1, left.shape[1], sides, order)
+    return out
+
+
+@planner
+def summed_rows(terms: Operand, index: Operand, size: int, wraps: bool) -> Operand:
+    """out[r] = the sum of terms[*i] where index[*i] is r. It needs no sort, so it suits a small result."""
+    check_operands(NAME, terms, index)
+    out = new((size, *terms.shape[len(index.shape) :]), terms.dtype, terms.device)
+    check_indexable(NAME, out, 0, index)
+    if not terms.numel:
+        return zeroed(out)
+    plan_clear(out)
+    access = access_slices(out, 0, index, terms)._replace(wraps=bool(wraps))
+    plan_update(access, "add", is_deterministic(), pdl_dependent=True)
     return out
 
 

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from ...runtime.fallback import warn_of_slow_path
+from .._plain_calls import is_on_for_compile
 from .._redirection import Redirection, can_redirect
-from . import adjacency, attention, layers, relations, self_loops
+from . import adjacency, attention, relations, self_loops
 from .messages import Selections
 from .reasons import NAME
 
@@ -33,7 +34,7 @@ def _redirections(library: Any) -> list[Redirection]:
     def owners(names: Any) -> list[Any]:
         return [owner for name in names if can_redirect((owner := getattr(library.nn.conv, name)).forward)]
 
-    torch.compiler.assume_constant_result(layers.is_on_for_compile)
+    torch.compiler.assume_constant_result(is_on_for_compile)
     found = list(map(attention.redirected, owners(attention.FORMULAS)))
     found += [relations.redirected(owner, library) for owner in owners(relations.LAYERS)]
     functions: dict[Any, Any] = {library.utils.spmm: adjacency.redirected}

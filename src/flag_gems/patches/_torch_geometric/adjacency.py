@@ -10,9 +10,10 @@ from ...fused._operator import decomposition
 from ...fused._thresholds import least_eager_edges
 from ...ops._common.checks import FLOATS
 from ...runtime.device import device
+from .._plain_calls import is_plain
 from .._redirection import Redirection
 from . import reasons
-from .reasons import NAME, is_plain
+from .reasons import NAME
 
 REDUCTIONS = {"sum": "sum", "add": "sum", "mean": "mean", "max": "amax", "amax": "amax", "min": "amin", "amin": "amin"}
 

@@ -10,9 +10,10 @@ from ...fused import _attention
 from ...kernels.common.dtypes import rounds
 from ...ops._common.checks import FLOATS
 from ...ops.graph.attention import result_dtype
+from .._plain_calls import is_on
 from .._redirection import Redirection
 from . import reasons
-from .layers import METHODS, ends, is_fused, is_on, what_is_unusual
+from .layers import METHODS, ends, is_fused, what_is_unusual
 
 WANTS_WEIGHTS = "it was asked for its attention weights. Leave out return_attention_weights where you don't need them."
 ODD_EDGE_FEATURES = "its edge_attr does not go with its edge_dim. Give it both, with a row for each edge, or neither."
@@ -112,7 +113,7 @@ def redirected(owner: Any) -> Redirection:
     takes_false_for_true = "bool" in code.co_names  # as some releases do
 
     def forward(layer: Any, x: Any, edge_index: Any, edge_attr: Any, *rest: Any) -> Any:
-        if is_on():
+        if is_on(reasons.NAME):
             reason = what_is_unusual(layer, methods, x, edge_index, FLOATS, ("sum",))
             if rest[-1] or (takes_false_for_true and rest[-1] is not None):
                 reason = WANTS_WEIGHTS

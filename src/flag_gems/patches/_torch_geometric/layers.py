@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...dispatch import counts, state
-from ...fused import _compile
+from ...dispatch import counts
 from ...ops._common.checks import INDEX_DTYPES
 from ...runtime.compat.tensors import PLAIN
 from ...runtime.device import device
+from .._plain_calls import is_plain
 from . import reasons
 from .messages import AGGREGATIONS
-from .reasons import NAME, is_plain, unwrapped
+from .reasons import NAME, unwrapped
 
 METHODS = "message", "aggregate", "update", "edge_update", "propagate", "edge_updater", "_index_select"
 HOOKS = [
@@ -55,17 +55,6 @@ def what_is_unusual(
         not layer._edge_user_args or layer.edge_updater.__module__.endswith("_edge_updater")
     )
     return None if is_generated and not others else REVERSED_PAIR
-
-
-def is_on() -> bool:
-    if torch.compiler.is_compiling():
-        return is_on_for_compile()
-    return state.is_on(NAME)
-
-
-def is_on_for_compile() -> bool:
-    """Dynamo asks once. It keeps a function's code for each state of "torch_compile"."""
-    return state.is_on(NAME) and _compile.takes_our_operators()
 
 
 def is_fused(layer: Any, reason: str | None) -> bool:

@@ -21,9 +21,10 @@ from ...ops._common.checks import FLOATS, INDEX_DTYPES
 from ...runtime.compat.dispatcher import hide_from_compile
 from ...runtime.compat.tensors import PLAIN
 from ...runtime.device import device
+from .._plain_calls import is_plain
 from .._redirection import Redirection
 from . import reasons
-from .reasons import NAME, ODD_FEATURES, ODD_INDEX, ODD_WEIGHTS, is_plain, own_method, unfused, unwrapped
+from .reasons import NAME, ODD_FEATURES, ODD_INDEX, ODD_WEIGHTS, own_method, unfused, unwrapped
 
 # Their `message` takes no rows but x_j, and returns those or their product with a weight.
 LAYERS = """MessagePassing APPNP ChebConv ClusterGCNConv GATConv GCN2Conv GCNConv GINConv GatedGraphConv

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...dispatch.counts import Outcome
 from ...fused._thresholds import BY_HAND
-from ...runtime.compat.tensors import PLAIN, has_hooks, is_subclass_like, is_transforming
+from ...runtime.compat.tensors import has_hooks
 from .._redirection import can_redirect
 
 NAME = "torch_geometric"
@@ -68,15 +68,6 @@ def what_watches(layer: Any, hooks: Iterable[str] = HOOKS) -> str | None:
     if (aggregation := layer.aggr_module) is None:
         return None
     return HOOKED if has_hooks(aggregation) or any(map(has_hooks, aggregation._modules.get("aggrs", ()))) else None
-
-
-def is_plain(tensor: Any, dtypes: tuple[torch.dtype, ...]) -> bool:
-    is_dense = type(tensor) in PLAIN and tensor.layout == torch.strided and tensor.dtype in dtypes
-    return is_dense and (torch.compiler.is_dynamo_compiling() or not (is_subclass_like(tensor) or _is_traced()))
-
-
-def _is_traced() -> bool:
-    return torch.jit.is_tracing() or is_transforming()
 
 
 def unwrapped(index: Any) -> Any:

@@ -8,11 +8,11 @@ from torch import Tensor
 from ...fused import _operator
 from ...fused._thresholds import why_relations_stay_apart
 from ...ops._common.checks import FLOATS, INDEX_DTYPES
+from .._plain_calls import is_on, is_plain
 from .._redirection import Redirection
 from . import reasons
-from .layers import METHODS, ends, is_fused, is_on, what_is_unusual
+from .layers import METHODS, ends, is_fused, what_is_unusual
 from .messages import AGGREGATIONS
-from .reasons import is_plain
 
 LAYERS = "RGCNConv", "FastRGCNConv"
 USES_PYG_LIB = "it may use pyg-lib, whose results differ. Set torch_geometric.backend.use_segment_matmul = False."
@@ -22,7 +22,7 @@ def redirected(owner: Any, library: Any) -> Redirection:
     is_fast, methods = owner.__name__ == "FastRGCNConv", reasons.methods_of(owner, METHODS)
 
     def forward(layer: Any, x: Any, edge_index: Any, edge_type: Any) -> Any:
-        if not is_on():
+        if not is_on(reasons.NAME):
             return original(layer, x, edge_index, edge_type)
         features = x[0] if isinstance(x, tuple) else x
         features = torch.arange(layer.in_channels_l, device=layer.weight.device) if features is None else features

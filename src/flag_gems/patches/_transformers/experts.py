@@ -1,0 +1,97 @@
+"""A module of experts, as transformers describes it by its attributes, in our operators."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ...fused import combine_tokens, dispatch_tokens, expert_linear
+from ...kernels.experts.linear import CHUNK
+from ...ops._common.checks import FLOATS, INDEX_DTYPES
+from ...runtime.compat import cuda
+from ...runtime.device import device, hardware
+from ...runtime.operand import VECTOR_BYTES
+from .._plain_calls import is_plain
+
+PARAMETERS = "hidden_states", "top_k_index", "top_k_weights"
+FEW_PAIRS: int = CHUNK.value  # up to here, `expert_linear` reads each expert's weights once
+
+ODD_CALL = "it was not given [tokens, width] features with [tokens, k] ids and weights, all plain tensors."
+ODD_WEIGHTS = "its weights are not plain floats with a matrix for each expert. They may be quantized, or sharded."
+
+Projection = tuple[Tensor, Any]  # a weight as the module holds it, and a bias or None
+
+
+def what_is_unusual(module: Any, x: Any, ids: Any, weights: Any) -> str | None:
+    if getattr(module, "has_post_expert_norm", False):
+        return "it has a norm after each expert, which we do not know."
+    if not (is_plain(x, FLOATS) and is_plain(ids, INDEX_DTYPES) and is_plain(weights, FLOATS)):
+        return ODD_CALL
+    if x.device.type != device:
+        return f"its features are on {x.device}. Move the model to the GPU."
+    if not (x.dim() == ids.dim() == 2 and ids.shape == weights.shape and ids.shape[0] == x.shape[0]):
+        return ODD_CALL
+    for weight, bias in _projections(module):
+        is_whole = is_plain(weight, FLOATS) and weight.dim() == 3 and weight.shape[0] == module.num_experts
+        if not (is_whole and (bias is None or is_plain(bias, FLOATS))):
+            return ODD_WEIGHTS
+    return None
+
+
+def mixture(module: Any, x: Tensor, ids: Tensor, weights: Tensor, grouped_linear: Any, may_wait: bool) -> Tensor:
+    """`grouped_linear` is transformers' own. On most cards it waits for the host, which needs `may_wait`."""
+    up, down = _projections(module)
+    trains = torch.is_grad_enabled() and (x.requires_grad or up[0].requires_grad or down[0].requires_grad)
+    if (trains or ids.numel() > FEW_PAIRS) and _can_group(up[0], may_wait) and _can_group(down[0], may_wait):
+        out = _in_groups(module, x, ids, weights, (up, down), grouped_linear)
+    else:
+        inner = _gate(module, _in_place(module, x, ids, up).flatten(0, 1))
+        out = combine_tokens(_in_place(module, inner.unflatten(0, ids.shape), ids, down), weights)
+    return out if out.dtype == x.dtype else out.to(x.dtype)
+
+
+def has_grouped_kernel(where: torch.device, dtype: torch.dtype) -> bool:
+    """Elsewhere, PyTorch's grouped product loops over the experts on the host."""
+    return dtype == torch.bfloat16 and hardware(where).is_hopper
+
+
+def _can_group(weight: Tensor, may_wait: bool) -> bool:
+    if any(size * weight.dtype.itemsize % VECTOR_BYTES for size in weight.shape[1:]):
+        return False
+    is_captured = not torch.compiler.is_compiling() and cuda.is_capturing(weight.device)
+    return (may_wait and not is_captured) or has_grouped_kernel(weight.device, weight.dtype)
+
+
+def _projections(module: Any) -> list[Projection]:
+    names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+    return [(getattr(module, name), getattr(module, name + "_bias") if module.has_bias else None) for name in names]
+
+
+def _gate(module: Any, projected: Tensor) -> Tensor:
+    return module._apply_gate(projected) if module.has_gate else module.act_fn(projected)
+
+
+def _in_place(module: Any, x: Tensor, ids: Tensor, projection: Projection) -> Tensor:
+    weight, bias = projection
+    return expert_linear(x, weight.mT if module.is_transposed else weight, ids, bias)
+
+
+def _in_groups(module: Any, x: Tensor, ids: Tensor, weights: Tensor, projections: Any, grouped_linear: Any) -> Tensor:
+    """A grouped product leaves the rows of other ranks' experts unwritten, forward and backward. Nothing sums them."""
+    rows, routing = dispatch_tokens(x, ids, module.num_experts)
+
+    def project(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        out = grouped_linear(rows, weight, offs=routing.offsets, is_transposed=module.is_transposed)
+        if bias is None:
+            return out
+        return out.add_(functional.embedding(routing.experts, functional.pad(bias, (0, 0, 0, 1)), module.num_experts))
+
+    inner = project(rows, *projections[0])
+    del rows
+    if len(list(module.parameters())) > 2 * (1 + module.has_bias):  # a learned gate's gradient would sum them
+        is_taken = routing.experts[:, None] < module.num_experts
+        inner = _gate(module, inner.where(is_taken, 0)).where(is_taken, 0)
+    else:
+        inner = _gate(module, inner)
+    return combine_tokens(project(inner, *projections[1]), weights, routing)
