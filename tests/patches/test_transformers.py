@@ -84,12 +84,12 @@ def _unwritten_rows_are_nan(monkeypatch):
         def backward(ctx, grad):
             return grad.masked_fill(ctx.is_beyond & (not ctx.in_forward), torch.nan), None, None
 
-    def grouped(rows, weight, offs, original=moe._grouped_mm):
-        if torch.compiler.is_compiling():
+    def grouped(rows, weight, offs, original=nn.functional.grouped_mm):
+        if torch.compiler.is_compiling() or weight.dim() == 2:
             return original(rows, weight, offs=offs)
         return Poisoned.apply(original(Poisoned.apply(rows, offs, False), weight, offs=offs), offs, True)
 
-    monkeypatch.setattr(moe, "_grouped_mm", grouped)
+    monkeypatch.setattr(nn.functional, "grouped_mm", grouped)
 
 
 @pytest.mark.parametrize("implementation", [None, *WAYS[1:]])
@@ -283,10 +283,12 @@ def test_switched_off_it_is_transformers_own(monkeypatch, launches):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("implementation", WAYS)
-def test_a_compiled_module_has_no_break_and_its_own_code_in_a_context(implementation, launches):
+@pytest.mark.parametrize(
+    ("implementation", "dtype"), [*[(way, torch.bfloat16) for way in WAYS], ("flag_gems", torch.float32)], ids=str
+)
+def test_a_compiled_module_has_no_break_and_its_own_code_in_a_context(implementation, dtype, launches):
     torch.compiler.reset()
-    module, given = experts_and_tokens(implementation, torch.bfloat16)
+    module, given = experts_and_tokens(implementation, dtype)
     compiled = torch.compile(module, fullgraph=True, options={"compile_threads": 1})
     with contextlib.nullcontext() if implementation == "flag_gems" else flag_gems.use_gems():
         assert_as_its_formula(module, given, 0.04, compiled)

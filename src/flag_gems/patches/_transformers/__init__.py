@@ -10,7 +10,7 @@ from ...dispatch import counts
 from ...runtime.device import switched_off
 from ...runtime.fallback import warn_of_slow_path
 from .. import _plain_calls
-from . import experts
+from . import experts, grouped
 
 NAME, MODULE = "transformers", "transformers.integrations.moe"
 OWN, REPLACED = "flag_gems", ("grouped_mm", "batched_mm", "auto")
@@ -25,7 +25,7 @@ def new_switch() -> Callable[[bool], None]:
     table = getattr(sys.modules[MODULE], "ALL_EXPERTS_FUNCTIONS", None)
     if not (hasattr(table, "register") and "grouped_mm" in table):  # type: ignore[operator]
         return _warn
-    for function in _plain_calls.is_on_for_compile, experts.has_grouped_kernel, _why_unknown, _is_off:
+    for function in _plain_calls.is_on_for_compile, grouped.has_one_kernel, _why_unknown, _is_off:
         torch.compiler.assume_constant_result(function)
     return _Adapter(table).switch
 
@@ -71,7 +71,7 @@ def _implementation(registered: Any, key: str) -> Callable[..., Any]:
             counts.count((NAME, reason and f"{type(module).__name__} was not fused, because {reason}"))
         if reason:
             return theirs(module, *args, **kwargs)
-        return experts.mixture(module, x, ids, weights, library._grouped_linear, may_wait=key != "batched_mm")
+        return experts.mixture(module, x, ids, weights, may_wait=key != "batched_mm")
 
     return forward
 

@@ -9,10 +9,9 @@ from torch.nn import functional
 from ...fused import combine_tokens, dispatch_tokens, expert_linear
 from ...kernels.experts.linear import CHUNK
 from ...ops._common.checks import FLOATS, INDEX_DTYPES
-from ...runtime.compat import cuda
-from ...runtime.device import device, hardware
-from ...runtime.operand import VECTOR_BYTES
+from ...runtime.device import device
 from .._plain_calls import is_plain
+from .grouped import can_group, grouped_product
 
 PARAMETERS = "hidden_states", "top_k_index", "top_k_weights"
 FEW_PAIRS: int = CHUNK.value  # up to here, `expert_linear` reads each expert's weights once
@@ -39,28 +38,16 @@ def what_is_unusual(module: Any, x: Any, ids: Any, weights: Any) -> str | None:
     return None
 
 
-def mixture(module: Any, x: Tensor, ids: Tensor, weights: Tensor, grouped_linear: Any, may_wait: bool) -> Tensor:
-    """`grouped_linear` is transformers' own. On most cards it waits for the host, which needs `may_wait`."""
+def mixture(module: Any, x: Tensor, ids: Tensor, weights: Tensor, may_wait: bool) -> Tensor:
+    """`may_wait` allows a grouped product for which the host waits."""
     up, down = _projections(module)
     trains = torch.is_grad_enabled() and (x.requires_grad or up[0].requires_grad or down[0].requires_grad)
-    if (trains or ids.numel() > FEW_PAIRS) and _can_group(up[0], may_wait) and _can_group(down[0], may_wait):
-        out = _in_groups(module, x, ids, weights, (up, down), grouped_linear)
+    if (trains or ids.numel() > FEW_PAIRS) and can_group(up[0], may_wait) and can_group(down[0], may_wait):
+        out = _in_groups(module, x, ids, weights, (up, down))
     else:
         inner = _gate(module, _in_place(module, x, ids, up).flatten(0, 1))
         out = combine_tokens(_in_place(module, inner.unflatten(0, ids.shape), ids, down), weights)
     return out if out.dtype == x.dtype else out.to(x.dtype)
-
-
-def has_grouped_kernel(where: torch.device, dtype: torch.dtype) -> bool:
-    """Elsewhere, PyTorch's grouped product loops over the experts on the host."""
-    return dtype == torch.bfloat16 and hardware(where).is_hopper
-
-
-def _can_group(weight: Tensor, may_wait: bool) -> bool:
-    if any(size * weight.dtype.itemsize % VECTOR_BYTES for size in weight.shape[1:]):
-        return False
-    is_captured = not torch.compiler.is_compiling() and cuda.is_capturing(weight.device)
-    return (may_wait and not is_captured) or has_grouped_kernel(weight.device, weight.dtype)
 
 
 def _projections(module: Any) -> list[Projection]:
@@ -77,12 +64,12 @@ def _in_place(module: Any, x: Tensor, ids: Tensor, projection: Projection) -> Te
     return expert_linear(x, weight.mT if module.is_transposed else weight, ids, bias)
 
 
-def _in_groups(module: Any, x: Tensor, ids: Tensor, weights: Tensor, projections: Any, grouped_linear: Any) -> Tensor:
-    """A grouped product leaves the rows of other ranks' experts unwritten, forward and backward. Nothing sums them."""
+def _in_groups(module: Any, x: Tensor, ids: Tensor, weights: Tensor, projections: Any) -> Tensor:
+    """The rows of other ranks' experts hold anything, forward and backward, so nothing may sum them."""
     rows, routing = dispatch_tokens(x, ids, module.num_experts)
 
     def project(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        out = grouped_linear(rows, weight, offs=routing.offsets, is_transposed=module.is_transposed)
+        out = grouped_product(rows, weight if module.is_transposed else weight.mT, routing.offsets)
         if bias is None:
             return out
         return out.add_(functional.embedding(routing.experts, functional.pad(bias, (0, 0, 0, 1)), module.num_experts))
