@@ -7,7 +7,7 @@ WORKERS = -n auto --maxprocesses 8 --dist worksteal
 PYTEST = -m pytest $(WORKERS)
 NEED_OP = $${OP:?name an operator, as in OP=gather_backward}
 
-.PHONY: demo test lint lint-workflows new-op gate check-coverage wheel bench pr-report export figures sanitize
+.PHONY: demo test lint lint-workflows new-op gate check-coverage wheel bench pr-report export records figures sanitize
 
 demo:
 	@$(call with,run) -m flag_gems
@@ -56,6 +56,10 @@ pr-report:
 export:
 	@: "$(NEED_OP)" && { [ -n "$$INTO" ] || OUT="$${OUT:-build/export/$$OP}"; } && \
 	$(call with,test) tools/export_op.py "$$OP" $${INTO:+--into "$$INTO"} $${OUT:+--out "$$OUT"} $(ARGS)
+
+# Needs a GPU, and a tree without local changes.
+records:
+	@$(call with,test) tools/record_figures.py $(ARGS)
 
 # Rewrites the manual's generated tables and its plots.
 figures:

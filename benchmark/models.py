@@ -84,6 +84,37 @@ def language_model(kind, vocabulary, width, layers, batch, length, dtype=torch.f
     return Task(model, lambda: model(tokens, labels=tokens).loss)
 
 
+def qwen_moe(experts, chosen, width, inner, vocabulary, dtype):
+    """Two layers of a Qwen3 with experts."""
+    transformers, heads = pytest.importorskip("transformers"), max(width // 64, 2)
+    sizes = {
+        "hidden_size": width,
+        "moe_intermediate_size": inner,
+        "num_experts": experts,
+        "num_experts_per_tok": chosen,
+    }
+    attention = {"num_attention_heads": heads, "num_key_value_heads": max(heads // 8, 1), "head_dim": min(width, 128)}
+    config = transformers.Qwen3MoeConfig(vocab_size=vocabulary, num_hidden_layers=2, **sizes, **attention)
+    with torch.device(flag_gems.device):
+        return transformers.Qwen3MoeForCausalLM(config).to(dtype)
+
+
+def t5(width, vocabulary, dtype):
+    """Two layers of its encoder, and two of its decoder."""
+    transformers = pytest.importorskip("transformers")
+    sizes = {"d_model": width, "d_ff": 4 * width, "num_heads": max(width // 64, 2), "num_layers": 2}
+    config = transformers.T5Config(vocab_size=vocabulary, dropout_rate=0.0, decoder_start_token_id=0, **sizes)
+    with torch.device(flag_gems.device):
+        return transformers.T5ForConditionalGeneration(config).to(dtype)
+
+
+def on_random_tokens(model, batch, length, labels):
+    """Each sequence has that many labels."""
+    tokens = randint(model.config.vocab_size, batch, length)
+    targets = tokens[:, :labels].contiguous()
+    return Task(model, lambda: model(tokens, labels=targets, use_cache=False).loss)
+
+
 def disable_tqdm_monitor():
     """Its thread would keep our entries in the dispatcher while native is timed."""
     pytest.importorskip("tqdm").tqdm.monitor_interval = 0

@@ -8,6 +8,7 @@ import torch
 from . import models
 from .perf_models import LANGUAGE_MODELS, SMALL_LANGUAGE_MODEL, run_graph_network, training, with_new_lengths
 from .perf_sparse_training import SIDE, layer_case
+from .perf_transformers import QWEN, SMALL_QWEN, qwen_task
 
 
 def with_compiled_form(task, dynamic=True):
@@ -51,6 +52,15 @@ def test_pruned_layer(bench):
 
     specs, title = {torch.bfloat16: [(SIDE, SIDE, 2 * SIDE, 64, 90)]}, "Linear layer, 90% pruned in blocks"
     bench.run("BlockSparseLinear", case, specs, small=[(32, 64, 8, 16, 25)], mode="operator", title=title)
+
+
+def test_mixture_of_experts(bench):
+    def case(dtype, *sizes):
+        task, note = qwen_task(dtype, *sizes)
+        return training(with_compiled_form(task, dynamic=False), note)
+
+    specs, title = {torch.bfloat16: [QWEN]}, "Qwen3, a mixture of experts"
+    bench.run("Qwen3", case, specs, small=[SMALL_QWEN], mode="operator", title=title)
 
 
 def test_dense_transformer(bench):

@@ -10,7 +10,8 @@ import flag_gems
 
 AVAILABLE = flag_gems.device == "cuda"  # the interpreter's speed says nothing of a GPU's
 CALLS_IN_A_GRAPH = 10
-HEAD_START_CYCLES = 6_000_000  # about three milliseconds, which is more than the host needs for a step of 26 tables
+CYCLES_A_MS = 2_000_000
+LEAST_HEAD_START_MS, MOST_HEAD_START_MS = 0.3, 5  # a call that waits for the device would use up any head start
 LONG_CALL_MS = 20  # such a call is a round by itself
 
 
@@ -23,21 +24,25 @@ def device(prepare, warmup_ms, measure_ms):
     """As `kernel`, but the GPU idles until the host has queued the whole call."""
     call, flushed = prepare(), torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
 
-    def times_for(milliseconds, least):
+    def times_for(milliseconds, least, head_start_ms):
+        """Those of the device, and of the host."""
         times, deadline = [], time.perf_counter() + milliseconds / 1e3
         while len(times) < least or time.perf_counter() < deadline:
             before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             flushed.zero_()
-            torch.cuda._sleep(HEAD_START_CYCLES)
+            torch.cuda._sleep(int(head_start_ms * CYCLES_A_MS))
+            start = time.perf_counter()
             before.record()
             call()
             after.record()
+            queued = time.perf_counter()
             torch.cuda.synchronize()
-            times.append(before.elapsed_time(after))
-        return times
+            times.append((before.elapsed_time(after), 1e3 * (queued - start)))
+        return zip(*times, strict=True)
 
-    times_for(warmup_ms, least=1)
-    return statistics.median(times_for(measure_ms, least=3))
+    _, of_host = times_for(warmup_ms, 1, 0)
+    of_device, _ = times_for(measure_ms, 3, min(max(3 * min(of_host), LEAST_HEAD_START_MS), MOST_HEAD_START_MS))
+    return statistics.median(of_device)
 
 
 def operator(prepare, warmup_ms, measure_ms):

@@ -149,6 +149,26 @@ def test_the_gradient_of_a_small_table_is_ours(name, dtype, dynamic, graphs, mon
     assert (count(graphs, "_summed_rows"), count(graphs, "index_put")) == (1, 0)
 
 
+@pytest.mark.parametrize(
+    ("name", "is_taken"), [("as T5 reads it", True), ("as Swin reads it", True), ("embedding", False)]
+)
+def test_a_transposed_gradient_crowds_a_table_sooner(name, is_taken, graphs, monkeypatch):
+    monkeypatch.setattr(_thresholds, "LONG_QUEUE", 30)
+    monkeypatch.setattr(_thresholds, "LEAST_REQUESTS", 1)
+    given = data((4, 3)), data((1,)), indices(4, (6, 10))
+    assert_as_eager(lambda table, _, index: TABLE_READS[name](table, index), given)
+    assert count(graphs, "_summed_rows") == is_taken
+
+
+def test_which_tables_are_crowded():
+    assert _thresholds.crowding_repays(128 * 128, 32, 12, True)  # T5's position bias
+    assert not _thresholds.crowding_repays(49 * 49, 169, 24, True)  # Swin's, with small windows
+    assert not _thresholds.crowding_repays(2**20, 32, 768, False)
+    assert _thresholds.crowding_repays(2**17, 32, 12, False)
+    with determinism(True):
+        assert not _thresholds.crowding_repays(2**17, 32, 12, False)
+
+
 def test_dot_products_alone_stay_with_inductor(graphs):
     with flag_gems.use_gems():
         torch.compile(lambda x, w, e: (x[e[0]] * x[e[1]]).sum(-1))(*arguments())

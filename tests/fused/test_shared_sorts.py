@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import flag_gems
-from flag_gems.fused import gather_reduce, graph_attention
+from flag_gems.fused import _thresholds, gather_reduce, graph_attention
 from flag_gems.kernels.sort import choice
 from flag_gems.ops.graph import shared_sorts
 
@@ -18,6 +18,7 @@ from .graphs import assert_as_written_out, graph, written_out
 @pytest.fixture(autouse=True)
 def _every_sort_is_worth_sharing(with_smem, replan):
     replan.setattr(choice, "most_rows_by_rank", lambda _: 0)
+    replan.setattr(_thresholds, "LEAST_SHARED_EDGES", 0)
     shared_sorts._kept.clear(), shared_sorts._inherited.clear()
 
 
@@ -76,7 +77,10 @@ def test_layers_that_each_add_self_loops_share_a_sort(name, options, grad_mode, 
         assert not any([kept(), shared_sorts._inherited, shared_sorts._origins])
 
 
-def test_attention_shares_its_sorts():
+def test_attention_shares_its_sorts_on_a_large_graph(replan):
+    replan.setattr(_thresholds, "LEAST_SHARED_EDGES", 30)
+    attention.assert_as_in_float64(graph_attention, attention.written_out, attention.arguments("dot", edges=29))
+    assert not kept()
     given = attention.arguments("dot", edges=30)
     with torch.inference_mode():
         graph_attention(**given)

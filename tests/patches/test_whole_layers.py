@@ -14,7 +14,17 @@ from flag_gems.ops.graph import attention
 
 from ..accuracy_utils import DEVICE, indices
 from ..fused.test_compile_pass import graphs  # noqa: F401 (a fixture)
-from .test_torch_geometric import NODES, WIDTH, fused_calls, graph, pyg, reason_for, reported, results
+from .test_torch_geometric import (
+    NODES,
+    WIDTH,
+    fused_calls,
+    graph,
+    pyg,
+    reason_for,
+    reported,
+    results,
+    small_card,  # noqa: F401 (a fixture)
+)
 
 pytestmark = [pytest.mark.filterwarnings("ignore:The usage of `scatter"), pytest.mark.usefixtures("any_size_is_fused")]
 
@@ -236,6 +246,23 @@ def test_relations_stay_apart_where_they_would_take_more_memory(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    ("name", "relations", "least_edges", "is_fused"),
+    [
+        ("RGCNConv", 4, 31, True),
+        ("RGCNConv", 3, 31, False),
+        ("FastRGCNConv", 4, 31, False),
+        ("FastRGCNConv", 4, 30, True),
+    ],
+)
+@pytest.mark.usefixtures("small_card")
+def test_a_small_graph_is_fused_only_to_spare_a_loop(name, relations, least_edges, is_fused, monkeypatch):
+    monkeypatch.setattr(_thresholds, "TERMS_AN_SM", least_edges * _thresholds.HIDDEN_WIDTH // 2)
+    row = reported(getattr(pyg, name)(WIDTH, WIDTH, relations), *graph(), indices(relations, (30,)))
+    assert row["gems"] == is_fused
+    assert any("under 31 edges" in reason for reason in row["reasons"]) != is_fused
+
+
 def test_scripting_inside_a_context():
     given, layer = inputs("FastRGCNConv"), made("FastRGCNConv")
     expected = layer(*given)

@@ -8,10 +8,9 @@ from torch import Tensor
 from ..dispatch.own_operators import define, differentiable
 from ..kernels.common.dtypes import computed_in, rounds
 from ..ops.graph.attention import NAME, Call, attended, attention_gradients, result_dtype
-from ..ops.graph.shared_sorts import sharing_pays
 from ..runtime.compat.tensors import is_subclass_like, is_transforming
 from ..runtime.device import switched_off
-from . import _unfused
+from . import _thresholds, _unfused
 from ._checks import check_edges, require
 from ._differentiable import sorted_edges
 
@@ -87,7 +86,7 @@ def attend(dropout: float, *arguments: Any) -> Tensor:
 
 def _shared_sort(index: Tensor, nodes: Tensor) -> Tensor | None:
     """None leaves the sort to the operator's own plan."""
-    is_shared = is_subclass_like(index) or sharing_pays(index, index.numel())
+    is_shared = is_subclass_like(index) or index.numel() >= _thresholds.LEAST_SHARED_EDGES
     return sorted_edges(index, nodes.shape[0]) if is_shared else None
 
 

@@ -17,7 +17,7 @@ from ..ops.graph.shared_sorts import shared_sort, sharing_pays
 from ..runtime.compat.tensors import is_subclass_like, is_transforming
 from ..runtime.compat.traces import once_in_a_trace
 from ..runtime.device import switched_off
-from . import _primitives, _unfused
+from . import _primitives, _thresholds, _unfused
 
 
 class Ties(NamedTuple):
@@ -40,7 +40,7 @@ def sorted_edges(index: Tensor, size: int) -> Tensor:
         return once_in_a_trace(_primitives.sorted_edges, index, size)
     if switched_off():
         return _unfused.sorted_edges(index, size)
-    if not sharing_pays(index, index.numel()):
+    if index.numel() < _thresholds.LEAST_SHARED_EDGES or not sharing_pays(index, index.numel()):
         return _primitives.sorted_edges(index, size)
     return _shared_sort(index, size)
 

@@ -12,6 +12,10 @@ TERMS_AN_SM = 5 << 18  # with fewer, the host sets a layer's pace, and it takes 
 LEAST_EAGER_WIDTH, LEAST_COMPILED_WIDTH = 16, 64  # narrower rows don't repay the sort
 HIDDEN_WIDTH = 128  # a narrower layer is taken to follow ones as wide, which keep the card busy
 LEAST_DETERMINISTIC_TERMS = 1 << 24
+LEAST_SHARED_EDGES = 1 << 20  # with fewer, the host takes longer to look a sort up than the card to repeat it
+LEAST_LOOPED_RELATIONS = 4  # from which a loop over them takes the host longer than our calls do
+FEW_DESTINATIONS = 1024  # more elements spread over enough of the cache's slices to take whole rows at full speed
+LONG_QUEUE, LEAST_REQUESTS = 4096, 1 << 17  # atomics for each row and in all, from which we are twice as fast
 MOST_SPARE_ELEMENTS = 1 << 27  # that a fused layer may hold whatever the unfused one would
 NOTHING_TO_DO = "Nothing needs changing."
 BY_HAND = "If a layer sums weighted rows of its neighbours, it can call flag_gems.fused.gather_reduce itself."
@@ -23,6 +27,14 @@ def least_eager_edges(width: int, where: torch.device) -> tuple[int | None, str]
         return None, f"rows of under {LEAST_EAGER_WIDTH} features are faster unfused. {NOTHING_TO_DO}"
     least = 0 if INTERPRETED else math.ceil(TERMS_AN_SM * hardware(where).sms / max(width, HIDDEN_WIDTH))
     return least, f"graphs of under {least:,} edges are faster unfused at its width. {NOTHING_TO_DO}"
+
+
+def why_relations_are_too_few(edges: int, terms_an_edge: int, looped: int, where: torch.device) -> str | None:
+    """The layer's own code loops over `looped` relations, and writes that many terms for each edge."""
+    if INTERPRETED or looped >= LEAST_LOOPED_RELATIONS or torch.compiler.is_compiling():
+        return None
+    least, reason = least_eager_edges(max(terms_an_edge, HIDDEN_WIDTH), where)
+    return reason if edges < (least or 0) else None
 
 
 def why_relations_stay_apart(rows: int, their_rows: int, width: int) -> str | None:
@@ -52,8 +64,13 @@ def why_compiled_fusing_loses(edges: int, rows: int, width: int, itemsize: int, 
     )
 
 
-def crowding_repays(picks: int, rows: int, width: int, where: torch.device) -> bool:
-    """Whether Inductor's atomics on so few rows queue for longer than we take to write the terms out and sum them."""
-    if torch.are_deterministic_algorithms_enabled():  # it then calls PyTorch's sorted sum, or ours in a context
+def crowding_repays(picks: int, rows: int, width: int, is_transposed: bool) -> bool:
+    """Whether Inductor's atomics queue for longer than we take to write the terms out and sum them.
+
+    The cache takes one request for neighbours in a row, but one for each term if the rows are not the fast axis.
+    """
+    if torch.are_deterministic_algorithms_enabled():  # Inductor then calls the sorted sum, which is ours in a context
         return False
-    return picks >= 1024 * rows and picks * width >= 1 << 21
+    is_scattered = is_transposed or width == 1
+    requests = picks * width if is_scattered else picks
+    return (is_scattered or rows * width <= FEW_DESTINATIONS) and requests >= max(LONG_QUEUE * rows, LEAST_REQUESTS)

@@ -58,7 +58,7 @@ def expert_linear(x: Tensor, weight: Tensor, ids: Tensor, bias: Tensor | None = 
     return torch.ops.flag_gems.expert_linear.default(x, weight, ids, bias)
 
 
-def _dispatch(x: Tensor, ids: Tensor, experts: int) -> tuple[Tensor, ...]:
+def _dispatch_decomposition(x: Tensor, ids: Tensor, experts: int) -> tuple[Tensor, ...]:
     _check(DISPATCH, (x,), ids)
     message = "x must be [tokens, width] and ids [tokens, k], but they are {} and {}"
     require(DISPATCH, x.dim() == 2 and x.shape[0] == ids.shape[0], message, x, ids)
@@ -67,7 +67,7 @@ def _dispatch(x: Tensor, ids: Tensor, experts: int) -> tuple[Tensor, ...]:
     return spread(x, None, routing.places), *routing
 
 
-def _combine(rows: Tensor, weights: Tensor, places: Tensor | None) -> Tensor:
+def combine_decomposition(rows: Tensor, weights: Tensor, places: Tensor | None) -> Tensor:
     _check(COMBINE, (rows, weights), places)
     if places is None:
         message = "without a routing, rows must be [tokens, k, width] and weights [tokens, k], but they are {} and {}"
@@ -79,7 +79,7 @@ def _combine(rows: Tensor, weights: Tensor, places: Tensor | None) -> Tensor:
     return combine(rows, weights, places)
 
 
-def _linear(x: Tensor, weight: Tensor, ids: Tensor, bias: Tensor | None) -> Tensor:
+def linear_decomposition(x: Tensor, weight: Tensor, ids: Tensor, bias: Tensor | None) -> Tensor:
     _check(LINEAR, (x, weight, bias), ids)
     message = "x must be [tokens, inputs] or [tokens, k, inputs], and ids [tokens, k], but they are {} and {}"
     require(LINEAR, x.dim() in (2, 3) and x.shape[:-1] == ids.shape[: x.dim() - 1], message, x, ids)
@@ -102,6 +102,6 @@ def _check(name: str, data: Sequence[Tensor | None], ids: Tensor | None) -> None
             raise IndexError(f"{name}(): ids must be a dense [tokens, k], but have shape {list(ids.shape)}")
 
 
-define(f"{DISPATCH}(Tensor x, Tensor ids, SymInt experts) -> (Tensor, Tensor, Tensor, Tensor)", _dispatch)
-define(f"{COMBINE}(Tensor rows, Tensor weights, Tensor? places) -> Tensor", _combine)
-define(f"{LINEAR}(Tensor x, Tensor weight, Tensor ids, Tensor? bias) -> Tensor", _linear)
+define(f"{DISPATCH}(Tensor x, Tensor ids, SymInt experts) -> (Tensor, Tensor, Tensor, Tensor)", _dispatch_decomposition)
+define(f"{COMBINE}(Tensor rows, Tensor weights, Tensor? places) -> Tensor", combine_decomposition)
+define(f"{LINEAR}(Tensor x, Tensor weight, Tensor ids, Tensor? bias) -> Tensor", linear_decomposition)

@@ -16,7 +16,8 @@ from ...runtime.tracing import launch
 from ..common.access import assert_in_bounds
 
 CHUNK = tl.constexpr(256)  # pairs
-OUTPUTS, DEPTH_BYTES, STAGES, WARPS = 64, 256, 4, 4
+OUTPUTS, DEPTH_BYTES, WARPS = 64, 256, 4
+STAGES, LONE_STAGES = 3, 4  # the first lets several programs share an SM; a lone one must load further ahead
 FEW_ROWS, MANY_ROWS = 16, 64  # pairs of one expert in a pass over its weights
 
 
@@ -43,13 +44,15 @@ def plan_expert_linear(out: Operand, x: Operand, weight: Operand, bias: Operand 
     in_a_chunk = minimum(pairs, CHUNK.value)
     rows = FEW_ROWS if 2 * in_a_chunk <= FEW_ROWS * experts else MANY_ROWS
     tile = Tile(OUTPUTS, rows, int(maximum(minimum(DEPTH_BYTES // itemsize, ceil_pow2(inputs)), 16)))
-    stages = min(STAGES, hardware(x.device).shared_bytes // ((tile.outputs + tile.rows) * tile.depth * itemsize))
+    card, tiles = hardware(x.device), ceil_div(outputs, tile.outputs)
+    stages = LONE_STAGES if rows == FEW_ROWS and ids.shape[1] * tiles <= card.sms else STAGES
+    stages = min(stages, card.shared_bytes // ((tile.outputs + tile.rows) * tile.depth * itemsize))
     starts = (weight.pointer, weight.strides[0]), (x.pointer, inputs)
     alignments = [gcd(alignment_of(pointer), stride * itemsize) for pointer, stride in starts]
     units = minimum(in_a_chunk, experts + 1)
     launch(
         gems_expert_linear_kernel,
-        ceil_div(pairs, CHUNK.value) * units * ceil_div(outputs, tile.outputs),
+        ceil_div(pairs, CHUNK.value) * units * tiles,
         max_offset=maximum(weight.span, x.numel, out.numel),
         num_warps=WARPS,
         num_stages=max(stages, 1),

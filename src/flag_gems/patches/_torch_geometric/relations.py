@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...fused import _operator
-from ...fused._thresholds import why_relations_stay_apart
+from ...fused._thresholds import why_relations_are_too_few, why_relations_stay_apart
 from ...ops._common.checks import FLOATS, INDEX_DTYPES
 from .._plain_calls import is_on, is_plain
 from .._redirection import Redirection
@@ -55,7 +55,10 @@ def _why_not(layer: Any, pair: Any, edge_index: Any, kind: Any, is_fast: bool) -
         return reasons.ODD_INDEX
     rows, edges = targets.shape[0] * layer.num_relations, kind.shape[0]
     theirs = edges * layer.out_channels if is_fast else rows if has_ids or torch.is_grad_enabled() else edges
-    return why_relations_stay_apart(rows, theirs, 1 if has_ids else sources.shape[1])
+    width = 1 if has_ids else sources.shape[1]
+    terms = width * layer.out_channels // (layer.num_blocks or 1) if is_fast or has_ids else width
+    reason = why_relations_are_too_few(edges, terms, 1 if is_fast else layer.num_relations, sources.device)
+    return reason or why_relations_stay_apart(rows, theirs, width)
 
 
 def _relate(layer: Any, pair: Any, edge_index: Any, kind: Tensor, skips: bool, is_fast: bool) -> Tensor:

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ops.graph.shared_sorts import note_origin, sharing_pays
+from ...fused import _thresholds
+from ...ops.graph.shared_sorts import note_origin
 from ...runtime.compat.tensors import PLAIN, is_subclass_like
 from .._redirection import Redirection
 from .reasons import unwrapped
@@ -26,4 +27,4 @@ def redirected(function: Any) -> Redirection:
 
 def _is_long(edges: Tensor) -> bool:
     is_dense = type(edges) in PLAIN and edges.layout == torch.strided and not torch.jit.is_tracing()
-    return is_dense and sharing_pays(edges, edges.numel() // 2) and not is_subclass_like(edges)
+    return is_dense and edges.numel() >= _thresholds.LEAST_SHARED_EDGES and not is_subclass_like(edges)

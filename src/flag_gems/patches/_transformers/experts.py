@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...fused import combine_tokens, dispatch_tokens, expert_linear
+from ...fused._experts import combine_decomposition, linear_decomposition
 from ...kernels.experts.linear import CHUNK
 from ...ops._common.checks import FLOATS, INDEX_DTYPES
 from ...runtime.device import device
@@ -45,8 +46,7 @@ def mixture(module: Any, x: Tensor, ids: Tensor, weights: Tensor, may_wait: bool
     if (trains or ids.numel() > FEW_PAIRS) and can_group(up[0], may_wait) and can_group(down[0], may_wait):
         out = _in_groups(module, x, ids, weights, (up, down))
     else:
-        inner = _gate(module, _in_place(module, x, ids, up).flatten(0, 1))
-        out = combine_tokens(_in_place(module, inner.unflatten(0, ids.shape), ids, down), weights)
+        out = _in_place(module, x, ids, weights, (up, down))
     return out if out.dtype == x.dtype else out.to(x.dtype)
 
 
@@ -59,9 +59,17 @@ def _gate(module: Any, projected: Tensor) -> Tensor:
     return module._apply_gate(projected) if module.has_gate else module.act_fn(projected)
 
 
-def _in_place(module: Any, x: Tensor, ids: Tensor, projection: Projection) -> Tensor:
-    weight, bias = projection
-    return expert_linear(x, weight.mT if module.is_transposed else weight, ids, bias)
+def _in_place(module: Any, x: Tensor, ids: Tensor, weights: Tensor, projections: Any) -> Tensor:
+    """Decoding waits for the host, so only Dynamo goes through the operators' entries in the dispatcher."""
+    is_compiling = torch.compiler.is_compiling()
+
+    def project(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        matrices = weight.mT if module.is_transposed else weight
+        return (expert_linear if is_compiling else linear_decomposition)(rows, matrices, ids, bias)
+
+    inner = _gate(module, project(x, *projections[0]).flatten(0, 1))
+    rows = project(inner.view(*ids.shape, inner.shape[1]), *projections[1])
+    return (combine_tokens if is_compiling else combine_decomposition)(rows, weights, None)
 
 
 def _in_groups(module: Any, x: Tensor, ids: Tensor, weights: Tensor, projections: Any) -> Tensor:

@@ -1,0 +1,56 @@
+"""`make records`, on a repository whose benchmark only writes a record."""
+
+import json
+import subprocess
+
+import pytest
+
+import record_figures
+
+CONFTEST = """
+def pytest_addoption(parser):
+    for flag in "--warmup", "--iter", "--record", "--output":
+        parser.addoption(flag)
+"""
+BENCHMARK = """
+import json, pathlib, subprocess, pytest
+
+@pytest.mark.parametrize("name", ["first", "second", "untimed", "wrong"])
+def test_it(name, pytestconfig):
+    assert name != "wrong"
+    changes = subprocess.check_output(["git", "status", "--porcelain", "-uno"], text=True)
+    record = {"changes": changes, "tables": [name + pytestconfig.getoption("--iter")]}
+    pathlib.Path(pytestconfig.getoption("--output")).write_text("" if name == "untimed" else json.dumps(record))
+"""
+
+
+@pytest.fixture
+def records(tmp_path, monkeypatch):
+    (tmp_path / "benchmark").mkdir()
+    runs = {"one": ["a.py -k first", "a.py -k second --iter 7"], "two": ["a.py -k wrong"], "three": ["a.py -k untimed"]}
+    runs["four"] = ["a.py -k first"]
+    files = {"conftest.py": CONFTEST, "benchmark/a.py": BENCHMARK} | {f"{name}.json": '"old"' for name in runs}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text, encoding="utf-8")
+    for command in "init -q", "add .", "-c user.name=test -c user.email=test@example.com commit -qm start":
+        subprocess.run(["git", *command.split()], cwd=tmp_path, check=True)
+    for name, value in {"ROOT": tmp_path, "RECORDS": tmp_path, "RUNS": runs}.items():
+        monkeypatch.setattr(record_figures, name, value)
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    return lambda: {name: json.loads((tmp_path / f"{name}.json").read_text(encoding="utf-8")) for name in runs}
+
+
+def test_each_record_sees_a_clean_tree_and_a_failed_one_stays(records, capfd):
+    assert record_figures.main([]) == 1
+    one, four = ({"changes": "", "tables": tables} for tables in (["first45", "second7"], ["first45"]))
+    assert records() == {"one": one, "two": "old", "three": "old", "four": four}
+    assert "three stays as it was: nothing was timed" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "cause"), [("one", "M conftest.py"), ("five", "there is no record 'five'")])
+def test_local_changes_and_unknown_names_are_refused(records, tmp_path, capsys, name, cause):
+    (tmp_path / "conftest.py").write_text(CONFTEST + "\n", encoding="utf-8")
+    with pytest.raises(SystemExit):
+        record_figures.main([name])
+    assert cause in capsys.readouterr().err
+    assert set(records().values()) == {"old"}
