@@ -9,7 +9,7 @@ from . import models
 from .cases import Case, Series, randint, relative_error
 from .perf_scatter import GRAPH
 
-TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}  # of all gradients together, or all tokens
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}  # of all gradients together, or all logits
 # Vocabulary, width, layers, batch, length.
 LANGUAGE_MODELS = {"gpt2": (50_257, 768, 12, 8, 512), "mixtral": (32_000, 1024, 8, 8, 512)}
 SMALL_LANGUAGE_MODEL = (50, 16, 1, 2, 4)
@@ -120,7 +120,9 @@ def test_recommender_with_sparse_gradients(bench, optimizer):
 def decoding(task, vocabulary, batch, length, note):
     model, prompt = task.model.eval(), randint(vocabulary, batch, length)
     search = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": min(length, 16), "num_beams": 4}
-    return ModelCase(lambda: [model.generate(prompt, **search)], note=f"{note}, 4 beams")
+    search |= {"output_logits": True, "return_dict_in_generate": True}
+    # Only the first logits can be compared, since a rounding may change a token and all that follows it.
+    return ModelCase(lambda: model.generate(prompt, **search).logits[:1], note=f"{note}, 4 beams")
 
 
 @pytest.mark.parametrize(("kind", "work"), [("gpt2", "decoding"), ("mixtral", "training"), ("mixtral", "decoding")])

@@ -161,12 +161,13 @@ def test_a_transposed_gradient_crowds_a_table_sooner(name, is_taken, graphs, mon
 
 
 def test_which_tables_are_crowded():
-    assert _thresholds.crowding_repays(128 * 128, 32, 12, True)  # T5's position bias
+    assert _thresholds.crowding_repays(256 * 256, 32, 12, True)  # T5's position bias
     assert not _thresholds.crowding_repays(49 * 49, 169, 24, True)  # Swin's, with small windows
     assert not _thresholds.crowding_repays(2**20, 32, 768, False)
-    assert _thresholds.crowding_repays(2**17, 32, 12, False)
+    assert not _thresholds.crowding_repays(2**19, 32, 12, False)
+    assert _thresholds.crowding_repays(2**20, 32, 12, False)
     with determinism(True):
-        assert not _thresholds.crowding_repays(2**17, 32, 12, False)
+        assert not _thresholds.crowding_repays(2**20, 32, 12, False)
 
 
 def test_dot_products_alone_stay_with_inductor(graphs):

@@ -102,14 +102,15 @@ def test_outputs_and_every_gradient(name, implementation, launches):
     assert "gems_move_tokens_kernel" in launches.kernels
 
 
-@pytest.mark.parametrize("name", ["Qwen3Moe", "GptOss"])
-def test_generate(name):
+@pytest.mark.parametrize(("name", "implementation"), [("Qwen3Moe", None), ("GptOss", "batched_mm")])
+def test_generate(name, implementation):
     prompt, options = indices(29, (2, 3)) + 3, {"max_new_tokens": 2, "min_new_tokens": 2, "do_sample": False}
     options |= {"attention_mask": torch.ones_like(prompt), "output_logits": True, "return_dict_in_generate": True}
-    expected, model = model_of(name, "eager").eval().generate(prompt, **options), model_of(name).eval()
+    expected, model = model_of(name, "eager").eval().generate(prompt, **options), model_of(name, implementation).eval()
     with context_for(None) as gems:
         close(model.generate(prompt, **options).logits, expected.logits)
-    assert (gems.report()["transformers"]["gems"], gems.report()["expert_linear"]["gems"]) == (2, 4)
+    assert gems.report()["transformers"]["gems"] == 2
+    assert not implementation or gems.report()["expert_linear"]["gems"] == 4
 
 
 @pytest.mark.parametrize("implementation", WAYS)
@@ -210,11 +211,17 @@ def test_autocast_keeps_the_dtype_of_the_tokens(implementation, dtype):
 
 def test_many_tokens_are_grouped_unless_that_product_refuses_their_width(launches, monkeypatch):
     monkeypatch.setattr(ours, "FEW_PAIRS", 10)
-    for tokens, width, is_grouped in (5, 16, False), (6, 16, True), (6, 15, False):
-        module, given = experts_and_tokens("flag_gems", tokens=tokens, width=width)
+    half, single = torch.float16, torch.float32
+    for tokens, width, dtype, is_grouped in (
+        (5, 16, half, False),
+        (6, 16, half, True),
+        (6, 15, half, False),
+        (5, 16, single, True),
+    ):
+        module, given = experts_and_tokens("flag_gems", dtype, tokens, width=width)
         launches.clear()
         with torch.no_grad():
-            close(module(**dict(zip(ours.PARAMETERS, given, strict=True))), formula(module, *given))
+            close(module(**dict(zip(ours.PARAMETERS, given, strict=True))).float(), formula(module, *given), 0.01)
         assert ("gems_route_tokens_kernel" in launches.kernels) == is_grouped
 
 

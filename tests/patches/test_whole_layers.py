@@ -249,8 +249,8 @@ def test_relations_stay_apart_where_they_would_take_more_memory(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "relations", "least_edges", "is_fused"),
     [
-        ("RGCNConv", 4, 31, True),
-        ("RGCNConv", 3, 31, False),
+        ("RGCNConv", 2, 31, True),
+        ("RGCNConv", 1, 31, False),
         ("FastRGCNConv", 4, 31, False),
         ("FastRGCNConv", 4, 30, True),
     ],

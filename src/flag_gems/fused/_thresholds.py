@@ -1,4 +1,4 @@
-"""From which sizes `gather_reduce` is faster than the code that it would replace. Each rule says why it is not."""
+"""From which sizes the fused operators are faster than the code that they would replace."""
 
 import math
 
@@ -13,9 +13,10 @@ LEAST_EAGER_WIDTH, LEAST_COMPILED_WIDTH = 16, 64  # narrower rows don't repay th
 HIDDEN_WIDTH = 128  # a narrower layer is taken to follow ones as wide, which keep the card busy
 LEAST_DETERMINISTIC_TERMS = 1 << 24
 LEAST_SHARED_EDGES = 1 << 20  # with fewer, the host takes longer to look a sort up than the card to repeat it
-LEAST_LOOPED_RELATIONS = 4  # from which a loop over them takes the host longer than our calls do
+LEAST_LOOPED_RELATIONS = 2  # from which a loop over them takes the host longer than our calls do
 FEW_DESTINATIONS = 1024  # more elements spread over enough of the cache's slices to take whole rows at full speed
-LONG_QUEUE, LEAST_REQUESTS = 4096, 1 << 17  # atomics for each row and in all, from which we are twice as fast
+LONG_QUEUE = 4096  # atomics for each row, from which we are twice as fast
+LEAST_REQUESTS = 1 << 17  # times the root of the rows, from which Inductor's atomics outlast a small step's host time
 MOST_SPARE_ELEMENTS = 1 << 27  # that a fused layer may hold whatever the unfused one would
 NOTHING_TO_DO = "Nothing needs changing."
 BY_HAND = "If a layer sums weighted rows of its neighbours, it can call flag_gems.fused.gather_reduce itself."
@@ -67,10 +68,11 @@ def why_compiled_fusing_loses(edges: int, rows: int, width: int, itemsize: int, 
 def crowding_repays(picks: int, rows: int, width: int, is_transposed: bool) -> bool:
     """Whether Inductor's atomics queue for longer than we take to write the terms out and sum them.
 
-    The cache takes one request for neighbours in a row, but one for each term if the rows are not the fast axis.
+    The cache takes one request for neighbours in a row, but one for each term if the terms lie column by column.
     """
     if torch.are_deterministic_algorithms_enabled():  # Inductor then calls the sorted sum, which is ours in a context
         return False
     is_scattered = is_transposed or width == 1
     requests = picks * width if is_scattered else picks
-    return (is_scattered or rows * width <= FEW_DESTINATIONS) and requests >= max(LONG_QUEUE * rows, LEAST_REQUESTS)
+    least = max(LONG_QUEUE * rows, LEAST_REQUESTS * math.sqrt(rows))
+    return (is_scattered or rows * width <= FEW_DESTINATIONS) and requests >= least

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ...ops._common.checks import FLOATS, INDEX_DTYPES
-from ...runtime.compat.dynamo import are_same_sizes
+from ...runtime.compat.dynamo import are_same_sizes, likely_size
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -99,6 +99,21 @@ def table_sum_at(node: Node) -> tuple[Reduction, Node | None] | None:
     if is_index and are_same_sizes(value_of(terms).shape, (*index.shape, *value_of(node).shape[1:])):  # type: ignore[union-attr]
         return Reduction(base, Index(indices[0], wraps=True), terms, "sum"), mask
     return None
+
+
+def is_transposed(terms: Node) -> bool:
+    """Whether the last axis is the slowest in all that the terms are computed from. Inductor's loops follow those."""
+    shape, waiting, seen, found = value_of(terms).shape, [terms], {terms}, []
+    while waiting:
+        node = waiting.pop()
+        if node.target is prims.convert_element_type.default or torch.Tag.pointwise in getattr(node.target, "tags", ()):
+            whole = [own for own in node.all_input_nodes if are_same_sizes(getattr(value_of(own), "shape", ()), shape)]
+            waiting += set(whole) - seen
+            seen.update(whole)
+        else:
+            *others, last = map(likely_size, value_of(node).stride())
+            found.append(all(own < last or likely_size(size) == 1 for own, size in zip(others, shape, strict=False)))
+    return bool(found) and all(found)
 
 
 def summed_axes(node: Node) -> int:

@@ -26,6 +26,7 @@ from .patterns import (
     Reduction,
     Rows,
     is_exact_product,
+    is_transposed,
     is_zeros,
     product_at,
     reduction_at,
@@ -128,9 +129,7 @@ def _crowded_sum(node: Node, reduction: Reduction, mask: Node | None) -> Node | 
     result, like, index = value_of(node), value_of(terms), value_of(dst.vector)
     sizes = [likely_size(size) for size in (index.numel(), result.shape[0], math.prod(result.shape[1:]))]
     is_usual = _is_contiguous(result) and index.device == like.device == result.device and like.dtype == result.dtype
-    strides = [likely_size(step) for size, step in zip(like.shape, like.stride(), strict=True) if likely_size(size) > 1]
-    is_transposed = any(0 < stride < strides[-1] for stride in strides)
-    if not (all(sizes) and is_usual and crowding_repays(sizes[0], sizes[1], sizes[2], is_transposed)):
+    if not (all(sizes) and is_usual and crowding_repays(sizes[0], sizes[1], sizes[2], is_transposed(terms))):
         return None
     start, function = None if is_zeros(base) else base, functools.partial(_sum_rows, wraps=dst.wraps)
     return traced_into(node, function, terms, dst.vector, mask, _length(node, base), start)

@@ -23,7 +23,7 @@ from .totals import collapsed, joined, no_totals
 
 FEWEST_STEPS, MOST_STEPS = 32, 256  # of a thread through a chunk
 BUSY_THREADS = 1024  # for each SM, from which the card is full
-CHUNKS_A_MERGE = tl.constexpr(8)  # few have anything to merge, so a program looks at several
+CHUNKS_A_MERGE = tl.constexpr(4)  # few have anything to merge, so a program looks at several, one after another
 MERGED_ELEMENTS, MOST_MERGED_CHUNKS = 6144, 64  # in one step of a merge
 OFFSETS_BLOCK = tl.constexpr(256)
 

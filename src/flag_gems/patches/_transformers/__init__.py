@@ -71,7 +71,8 @@ def _implementation(registered: Any, key: str) -> Callable[..., Any]:
             counts.count((NAME, reason and f"{type(module).__name__} was not fused, because {reason}"))
         if reason:
             return theirs(module, *args, **kwargs)
-        return experts.mixture(module, x, ids, weights, may_wait=key != "batched_mm")
+        their_choice = library.get_best_experts_implementation(module, x, ids) if key == "auto" else key
+        return experts.mixture(module, x, ids, weights, may_wait=their_choice != "batched_mm")
 
     return forward
 

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from ...fused import combine_tokens, dispatch_tokens, expert_linear
 from ...fused._experts import combine_decomposition, linear_decomposition
+from ...kernels.common.dtypes import rounds
 from ...kernels.experts.linear import CHUNK
 from ...ops._common.checks import FLOATS, INDEX_DTYPES
 from ...runtime.device import device
@@ -43,7 +44,8 @@ def mixture(module: Any, x: Tensor, ids: Tensor, weights: Tensor, may_wait: bool
     """`may_wait` allows a grouped product for which the host waits."""
     up, down = _projections(module)
     trains = torch.is_grad_enabled() and (x.requires_grad or up[0].requires_grad or down[0].requires_grad)
-    if (trains or ids.numel() > FEW_PAIRS) and can_group(up[0], may_wait) and can_group(down[0], may_wait):
+    is_large = ids.numel() > FEW_PAIRS or not rounds(up[0].dtype)  # in fp32, `expert_linear` has no tensor cores
+    if (trains or is_large) and can_group(up[0], may_wait) and can_group(down[0], may_wait):
         out = _in_groups(module, x, ids, weights, (up, down))
     else:
         out = _in_place(module, x, ids, weights, (up, down))
