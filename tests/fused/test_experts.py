@@ -175,6 +175,7 @@ def routed(tokens=2):
 BAD_CALLS = {
     "and ids": lambda ids: dispatch_tokens(randn(3, 4), ids, 3),
     "at least one expert": lambda ids: dispatch_tokens(randn(2, 4), ids, 0),
+    "in int32": lambda ids: dispatch_tokens(randn(2, 4), ids[:, :1].expand(2, 2**30), 3),
     "floating-point": lambda ids: dispatch_tokens(ids, ids, 3),
     "int64": lambda ids: dispatch_tokens(randn(2, 4), ids.float(), 3),
     "same device": lambda ids: expert_linear(randn(2, 4), randn(3, 2, 4).to("meta"), ids),

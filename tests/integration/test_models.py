@@ -14,7 +14,7 @@ STEPS = 3
 # How each is made, and the operators that it must reach.
 TASKS = {
     "GPT-2": (lambda: models.language_model("gpt2", 50, 16, 1, 2, 6), "embedding embedding_backward"),
-    "Mixtral": (lambda: models.language_model("mixtral", 50, 16, 1, 2, 6), "index _index_put_impl_"),
+    "Mixtral": (lambda: models.language_model("mixtral", 50, 16, 1, 2, 6), "dispatch_tokens combine_tokens"),
     "GCN": (lambda: models.graph_network("GCN", 12, 30, 8), "scatter_add_ index_select index_add_"),
     "GraphSAGE": (lambda: models.graph_network("GraphSAGE", 12, 30, 8), "scatter_add_ gather"),
     "GAT": (lambda: models.graph_network("GAT", 12, 30, 8), "scatter_reduce_ scatter_add_"),

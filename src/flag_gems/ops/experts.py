@@ -12,8 +12,7 @@ from ..kernels.experts.routing import Routes, plan_routes
 from ..runtime.executor import planner
 from ..runtime.fallback import UnsupportedError
 from ..runtime.operand import Operand, contiguous_strides
-from ..runtime.sizes import maximum
-from ..runtime.tracing import INT32_LIMIT, as_contiguous, invoke, new, reshaped, zeroed
+from ..runtime.tracing import as_contiguous, invoke, new, reshaped, zeroed
 from ._common.checks import check_operands
 
 DISPATCH, COMBINE, LINEAR = "dispatch_tokens", "combine_tokens", "expert_linear"
@@ -23,8 +22,6 @@ DISPATCH, COMBINE, LINEAR = "dispatch_tokens", "combine_tokens", "expert_linear"
 def routes(ids: Operand, experts: int) -> tuple[Operand, ...]:
     """As `Routes` describes them."""
     check_operands(DISPATCH, ids)
-    if maximum(ids.numel, experts + 2) >= INT32_LIMIT:
-        raise UnsupportedError("more pairs of a token and an expert than 31 bits can number")
     found = [new(shape, torch.int32, ids.device) for shape in ((experts,), (ids.numel,), ids.shape)]
     if not ids.numel:
         return tuple(map(zeroed, found))

@@ -9,6 +9,7 @@ from torch import Tensor
 from ...dispatch.own_operators import define
 from ...ops._common.checks import FLOATS, check_index_dtype, check_same_device
 from ...ops.experts import COMBINE, DISPATCH, LINEAR
+from ...runtime.tracing import INT32_LIMIT
 from .._checks import require
 from .differentiable import combine, multiply, route, spread
 
@@ -63,6 +64,8 @@ def _dispatch_decomposition(x: Tensor, ids: Tensor, experts: int) -> tuple[Tenso
     message = "x must be [tokens, width] and ids [tokens, k], but they are {} and {}"
     require(DISPATCH, x.dim() == 2 and x.shape[0] == ids.shape[0], message, x, ids)
     require(DISPATCH, experts > 0, "there must be at least one expert")
+    for count in ids.numel(), experts + 2:
+        require(DISPATCH, count < INT32_LIMIT, "the routing is in int32, so it takes under 2^31 ids and experts")
     routing = Routing(*route(ids, experts))
     return spread(x, None, routing.places), *routing
 
