@@ -138,6 +138,16 @@ def test_expert_linear_casts_its_input_and_leaves_float64_to_pytorch():
     assert gems.report()["expert_linear"]["reasons"] == {"torch.float64 data": 2}
 
 
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+def test_a_token_that_is_not_finite_spoils_only_its_own_experts_gradient(value):
+    x, weight, ids = randn(2, 4), randn(3, 2, 4).requires_grad_(), torch.tensor([[0], [1]], device=DEVICE)
+    x[0, 1] = value
+    found, expected = (
+        torch.autograd.grad(own(x, weight, ids).sum(), weight) for own in (expert_linear, copied_product)
+    )
+    torch.testing.assert_close(found, expected, equal_nan=True)
+
+
 def whole_layer(x, weights, weight, ids):
     return combine_tokens(expert_linear(there_and_back(x, weights, ids), weight, ids), weights)
 

@@ -181,7 +181,7 @@ def assert_as_its_formula(module, given, tolerance=1e-4, call=None):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("implementation", WAYS)
-@pytest.mark.parametrize("form", ["plain", "biases", "transposed", "no gate", "learned gate"])
+@pytest.mark.parametrize("form", ["plain", "biases", "transposed", "no gate", "learned gate", "only a learned gate"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_other_ranks_experts_count_as_zero(implementation, form, dtype):
     module, given = experts_and_tokens(implementation, dtype)
@@ -195,8 +195,12 @@ def test_other_ranks_experts_count_as_zero(implementation, form, dtype):
     elif form == "no gate":
         module.has_gate, module.up_proj = False, nn.Parameter(module.gate_up_proj[:, :8].detach().clone())
         del module.gate_up_proj
-    elif form == "learned gate":
+    elif form.endswith("learned gate"):
         module.act_fn = nn.PReLU().to(given[0])
+    for name in ("gate_up_proj", "down_proj") if form.startswith("only") else ():
+        weight = getattr(module, name).detach()
+        delattr(module, name)
+        module.register_buffer(name, weight)
     with context_for(implementation):
         assert_as_its_formula(module, given, 1e-4 if dtype == torch.float32 else 0.04)
 

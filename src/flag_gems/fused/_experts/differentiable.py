@@ -61,12 +61,12 @@ def _product_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         to_x = multiply(grad, weight.mT, None, ids)
         to_x = to_x.sum(1) if ctx.is_shared else to_x
     if wants_weight or wants_bias:
-        is_own = ids[..., None] == torch.arange(ctx.experts, device=ids.device)
-        by_expert = grad[:, :, None].where(is_own[..., None], 0).flatten(0, 1)
+        is_own = (ids[..., None] == torch.arange(ctx.experts, device=ids.device))[..., None]
+        by_expert = grad[:, :, None].where(is_own, 0).flatten(0, 1)
         to_bias = by_expert.sum(0) if wants_bias else None
-    if wants_weight:
-        rows = (x[:, None] if ctx.is_shared else x).where(ids[..., None] < ctx.experts, 0).flatten(0, 1)
-        to_weight = (by_expert.flatten(1).t() @ rows).unflatten(0, by_expert.shape[1:])
+    if wants_weight:  # both factors are masked, since 0 times another expert's infinity would be NaN
+        rows = (x[:, None] if ctx.is_shared else x)[:, :, None].where(is_own, 0).flatten(0, 1)
+        to_weight = torch.einsum("peo,pei->eoi", by_expert, rows)
     return to_x, to_weight, to_bias, None
 
 

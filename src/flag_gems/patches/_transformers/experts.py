@@ -52,8 +52,18 @@ def mixture(module: Any, x: Tensor, ids: Tensor, weights: Tensor, may_wait: bool
     return out if out.dtype == x.dtype else out.to(x.dtype)
 
 
+def _names(module: Any) -> tuple[str, str]:
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+
+
+def _may_learn_its_gate(module: Any) -> bool:
+    """Only a module whose parameters are exactly its projections is known not to."""
+    ends = ("", "_bias") if module.has_bias else ("",)
+    return {name for name, _ in module.named_parameters()} != {name + end for name in _names(module) for end in ends}
+
+
 def _projections(module: Any) -> list[Projection]:
-    names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+    names = _names(module)
     return [(getattr(module, name), getattr(module, name + "_bias") if module.has_bias else None) for name in names]
 
 
@@ -86,7 +96,7 @@ def _in_groups(module: Any, x: Tensor, ids: Tensor, weights: Tensor, projections
 
     inner = project(rows, *projections[0])
     del rows
-    if len(list(module.parameters())) > 2 * (1 + module.has_bias):  # a learned gate's gradient would sum them
+    if _may_learn_its_gate(module):  # whose gradient would sum them
         is_taken = routing.experts[:, None] < module.num_experts
         inner = _gate(module, inner.where(is_taken, 0)).where(is_taken, 0)
     else:
