@@ -3,6 +3,8 @@
 Tokens are [tokens, width], rows [tokens * k, width], and ids, weights and places [tokens, k].
 """
 
+from typing import Any
+
 import torch
 
 from ..kernels.common.dtypes import computed_in
@@ -34,7 +36,7 @@ def routes(ids: Operand, experts: int) -> tuple[Operand, ...]:
 def spread_tokens(tokens: Operand, weights: Operand | None, places: Operand | None) -> Operand:
     """Each pair's row is its weight times its token. Either the weights or the places may be missing."""
     check_operands(DISPATCH, tokens, weights, places)
-    rows = new((_either(weights, places).numel, tokens.shape[1]), tokens.dtype, tokens.device)
+    rows = new((either(weights, places).numel, tokens.shape[1]), tokens.dtype, tokens.device)
     _plan("spread", tokens, rows, weights, places)
     return rows
 
@@ -43,7 +45,7 @@ def spread_tokens(tokens: Operand, weights: Operand | None, places: Operand | No
 def combined_rows(rows: Operand, weights: Operand | None, places: Operand | None) -> Operand:
     """Each token is the weighted sum of its pairs' rows."""
     check_operands(COMBINE, rows, weights, places)
-    tokens = new((_either(weights, places).shape[0], rows.shape[1]), rows.dtype, rows.device)
+    tokens = new((either(weights, places).shape[0], rows.shape[1]), rows.dtype, rows.device)
     return tokens if _plan("combine", tokens, rows, weights, places) else zeroed(tokens)
 
 
@@ -70,8 +72,9 @@ def multiplied(x: Operand, weight: Operand, bias: Operand | None, ids: Operand) 
     return out
 
 
-def _either(weights: Operand | None, places: Operand | None) -> Operand:
-    return places or weights  # type: ignore[return-value]
+def either(weights: Any, places: Any) -> Any:
+    """One that is given, as a tensor or an operand. Both are [tokens, k]."""
+    return weights if places is None else places
 
 
 def _plan(job: str, tokens: Operand, rows: Operand, *of_pairs: Operand | None) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor
 from ...dispatch.own_operators import define, differentiable
 from ...kernels.common.dtypes import computed_in
 from ...ops import experts as planners
-from ...ops.experts import COMBINE, DISPATCH, LINEAR
+from ...ops.experts import COMBINE, DISPATCH, LINEAR, either
 from ...runtime.compat.tensors import is_transforming
 from ...runtime.device import switched_off
 from . import unfused
@@ -21,7 +21,7 @@ from . import unfused
 def _save_move(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     features, weights, places = inputs
     wants_features, wants_weights, *_ = ctx.needs_input_grad
-    ctx.k = _of_pairs(weights, places).shape[1]
+    ctx.k = either(weights, places).shape[1]
     ctx.save_for_backward(features if wants_weights else None, weights if wants_features else None, places)
 
 
@@ -70,10 +70,6 @@ def _product_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return to_x, to_weight, to_bias, None
 
 
-def _of_pairs(weights: Any, places: Any) -> Tensor:
-    return weights if places is None else places
-
-
 def _operator(
     schema: str, name: str, fake: Callable[..., Tensor], save: Any, backward: Any, inputs: int = 2
 ) -> Callable[..., Tensor]:
@@ -101,14 +97,14 @@ _routes = define(
 spread = _operator(
     "spread_tokens(Tensor tokens, Tensor? weights, Tensor? places)",
     DISPATCH,
-    lambda tokens, *of_pairs: tokens.new_empty(_of_pairs(*of_pairs).numel(), tokens.shape[1]),
+    lambda tokens, *of_pairs: tokens.new_empty(either(*of_pairs).numel(), tokens.shape[1]),
     _save_move,
     _spread_backward,
 )
 combine = _operator(
     "combined_rows(Tensor rows, Tensor? weights, Tensor? places)",
     COMBINE,
-    lambda rows, *of_pairs: rows.new_empty(_of_pairs(*of_pairs).shape[0], rows.shape[1]),
+    lambda rows, *of_pairs: rows.new_empty(either(*of_pairs).shape[0], rows.shape[1]),
     _save_move,
     _combine_backward,
 )

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.common.dtypes import computed_in
+from ...ops.experts import either
 
 
 def routes(ids: Tensor, experts: int) -> tuple[Tensor, ...]:
@@ -25,7 +26,7 @@ def spread_tokens(tokens: Tensor, weights: Tensor | None, places: Tensor | None)
 
 
 def combined_rows(rows: Tensor, weights: Tensor | None, places: Tensor | None) -> Tensor:
-    terms = _by_pair(rows, places, (weights if places is None else places).shape)  # type: ignore[union-attr]
+    terms = _by_pair(rows, places, either(weights, places).shape)
     if weights is not None:
         terms = terms * _where_taken(weights, places)[..., None].to(terms.dtype)
     return terms.sum(1).to(rows.dtype).contiguous()

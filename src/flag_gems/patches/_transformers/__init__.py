@@ -67,12 +67,15 @@ def _implementation(registered: Any, key: str) -> Callable[..., Any]:
         elif len(args) + len(kwargs) != len(experts.PARAMETERS):
             reason = experts.ODD_CALL
         reason = reason or experts.what_is_unusual(module, x, ids, weights)
+        projections = None if reason else experts.projections_of(module)
+        if projections is None:
+            reason = reason or experts.ODD_WEIGHTS
         if not torch.compiler.is_compiling():
             counts.count((NAME, reason and f"{type(module).__name__} was not fused, because {reason}"))
         if reason:
             return theirs(module, *args, **kwargs)
         their_choice = library.get_best_experts_implementation(module, x, ids) if key == "auto" else key
-        return experts.mixture(module, x, ids, weights, may_wait=their_choice != "batched_mm")
+        return experts.mixture(module, x, ids, weights, projections, may_wait=their_choice != "batched_mm")
 
     return forward
 

@@ -25,6 +25,7 @@ Projection = tuple[Tensor, Any]  # a weight as the module holds it, and a bias o
 
 
 def what_is_unusual(module: Any, x: Any, ids: Any, weights: Any) -> str | None:
+    """Of the call. `projections_of` checks the module's weights."""
     if getattr(module, "has_post_expert_norm", False):
         return "it has a norm after each expert, which we do not know."
     if not (is_plain(x, FLOATS) and is_plain(ids, INDEX_DTYPES) and is_plain(weights, FLOATS)):
@@ -33,22 +34,29 @@ def what_is_unusual(module: Any, x: Any, ids: Any, weights: Any) -> str | None:
         return f"its features are on {x.device}. Move the model to the GPU."
     if not (x.dim() == ids.dim() == 2 and ids.shape == weights.shape and ids.shape[0] == x.shape[0]):
         return ODD_CALL
-    for weight, bias in _projections(module):
-        is_whole = is_plain(weight, FLOATS) and weight.dim() == 3 and weight.shape[0] == module.num_experts
-        if not (is_whole and (bias is None or is_plain(bias, FLOATS))):
-            return ODD_WEIGHTS
     return None
 
 
-def mixture(module: Any, x: Tensor, ids: Tensor, weights: Tensor, may_wait: bool) -> Tensor:
+def projections_of(module: Any) -> list[Projection] | None:
+    """None if they are unusual. Each is read once, since a parametrization computes it at every read."""
+    names = _names(module)
+    found = [(getattr(module, name), getattr(module, name + "_bias") if module.has_bias else None) for name in names]
+    for weight, bias in found:
+        is_whole = is_plain(weight, FLOATS) and weight.dim() == 3 and weight.shape[0] == module.num_experts
+        if not (is_whole and (bias is None or is_plain(bias, FLOATS))):
+            return None
+    return found
+
+
+def mixture(module: Any, x: Tensor, ids: Tensor, weights: Tensor, projections: Any, may_wait: bool) -> Tensor:
     """`may_wait` allows a grouped product for which the host waits."""
-    up, down = _projections(module)
+    up, down = projections
     trains = torch.is_grad_enabled() and (x.requires_grad or up[0].requires_grad or down[0].requires_grad)
     is_large = ids.numel() > FEW_PAIRS or not rounds(up[0].dtype)  # in fp32, `expert_linear` has no tensor cores
     if (trains or is_large) and can_group(up[0], may_wait) and can_group(down[0], may_wait):
-        out = _in_groups(module, x, ids, weights, (up, down))
+        out = _in_groups(module, x, ids, weights, projections)
     else:
-        out = _in_place(module, x, ids, weights, (up, down))
+        out = _in_place(module, x, ids, weights, projections)
     return out if out.dtype == x.dtype else out.to(x.dtype)
 
 
@@ -60,11 +68,6 @@ def _may_learn_its_gate(module: Any) -> bool:
     """Only a module whose parameters are exactly its projections is known not to."""
     ends = ("", "_bias") if module.has_bias else ("",)
     return {name for name, _ in module.named_parameters()} != {name + end for name in _names(module) for end in ends}
-
-
-def _projections(module: Any) -> list[Projection]:
-    names = _names(module)
-    return [(getattr(module, name), getattr(module, name + "_bias") if module.has_bias else None) for name in names]
 
 
 def _gate(module: Any, projected: Tensor) -> Tensor:
