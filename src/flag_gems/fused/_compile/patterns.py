@@ -65,10 +65,14 @@ def is_zeros(node: Node) -> bool:
     return node.target is aten.full.default and isinstance(node.args[1], int | float) and not node.args[1]
 
 
+def _accumulates(node: Node) -> bool:
+    return node.target in WRITES and len(node.args) > 3 and bool(node.args[3])
+
+
 def reduction_at(node: Node) -> Reduction | None:
     args: Any = node.args
     index, reduce = None, "sum"
-    if node.target in WRITES and len(args) > 3 and args[3]:
+    if _accumulates(node):
         index, terms = _first_axis(args[1]), args[2]
     elif node.target is aten.index_add.default and node.kwargs.get("alpha", 1) == 1 and _is_first(*args[:2]):
         index, terms = _vector(args[2], wraps=False), args[3]
@@ -90,7 +94,7 @@ def table_sum_at(node: Node) -> tuple[Reduction, Node | None] | None:
     args: Any = node.args
     if node.target is MASKED_WRITE:
         base, mask, indices, terms = args
-    elif node.target in WRITES and len(args) > 3 and args[3]:
+    elif _accumulates(node):
         (base, indices, terms), mask = args[:3], None
     else:
         return (found, None) if (found := reduction_at(node)) and found.reduce == "sum" else None

@@ -9,13 +9,14 @@ from ...dispatch import counts, state
 from ...fused._operator import decomposition
 from ...fused._thresholds import least_eager_edges
 from ...ops._common.checks import FLOATS
+from ...ops.sparse_mm_reduce import REDUCTIONS as PYTORCHS_REDUCTIONS
 from ...runtime.device import device
 from .._plain_calls import is_plain
 from .._redirection import Redirection
 from . import reasons
 from .reasons import NAME
 
-REDUCTIONS = {"sum": "sum", "add": "sum", "mean": "mean", "max": "amax", "amax": "amax", "min": "amin", "amin": "amin"}
+REDUCTIONS = PYTORCHS_REDUCTIONS | {"add": "sum"}
 
 
 def redirected(spmm: Any) -> Redirection:
