@@ -64,15 +64,18 @@ records:
 # Rewrites the manual's generated tables and its plots.
 figures:
 	@$(call with,test) tools/operator_table.py
-	@$(call with,test) tools/job_table.py
+	@$(call with,test) tools/derived_tables.py
 	@for record in docs/records/*.json; do $(call with,test) tools/pr_report.py "$$record" --update docs/performance.md || exit; done
 	@$(call with,test) tools/pr_report.py docs/records/bsr.json --only "bsr @ dense" --plot docs/bsr.svg >/dev/null
 
 # Needs a GPU. Without PyTorch's caching allocator, the sanitizer knows where each tensor ends.
 # Triton 3.9 tries a driver call that may fail, so failed calls are not errors here.
-# By default the sanitizer has ports for ten processes, and gives up on one that is slow to import torch.
+# It crashes when it follows the workers of xdist, so each file has a sanitizer and a process of its own.
+# By default it has ports for ten processes, and gives up on one that is slow to import torch.
 TOOL ?= memcheck
+FILES ?= $(shell grep -rl --include='test_*.py' 'mark\.sanitize' tests)
 sanitize:
-	@python="$$($(PYTHON) tools/find_python.py test)" && PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+	@python="$$($(PYTHON) tools/find_python.py test)" && export PYTORCH_NO_CUDA_MEMORY_CACHING=1 && \
+	printf '%s\n' $(FILES) | xargs -P "$$(getconf _NPROCESSORS_ONLN)" -n 1 \
 	compute-sanitizer --tool $(TOOL) --error-exitcode 1 --report-api-errors no --kernel-name 'regex=^gems_[a-z_]+_kernel$$' \
-	--launch-timeout 0 --max-connections 64 "$$python" -m pytest -q -m sanitize $(ARGS)
+	--target-processes application-only --launch-timeout 0 --max-connections 64 "$$python" -m pytest -q -m sanitize $(ARGS)

@@ -16,9 +16,7 @@ PRODUCTS = {
 }
 
 
-@pytest.mark.mm
-@pytest.mark.parametrize("name", PRODUCTS)
-def test_csr(bench, name):
+def product_case(name):
     def case(dtype, nodes, edges, width, skewed=False):
         pairs = ((zipf if skewed else randint)(nodes, edges) * nodes + randint(nodes, edges)).unique()
         offsets = torch.searchsorted(pairs // nodes, torch.arange(nodes + 1, device=pairs.device))
@@ -32,4 +30,10 @@ def test_csr(bench, name):
             product, (randn(len(pairs), dtype=dtype), randn(nodes, width, dtype=dtype)), note="Zipf" if skewed else ""
         )
 
-    bench.run("mm", case, SHAPES, small=[(5, 12, 4)], title=name)
+    return case
+
+
+@pytest.mark.mm
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_csr(bench, name):
+    bench.run("mm", product_case(name), SHAPES, small=[(5, 12, 4)], title=name)

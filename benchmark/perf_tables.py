@@ -1,5 +1,6 @@
 """A training step of many tables: `EmbeddingBagCollection` against a loop over PyTorch's bags, and against FBGEMM."""
 
+import functools
 import importlib.util
 import itertools
 
@@ -10,12 +11,12 @@ from torch import nn
 import flag_gems
 from flag_gems.modules import EmbeddingBagCollection
 
-from .cases import randn, zipf
+from .cases import randint, randn, zipf
 from .perf_models import ModelCase
 
 RATE, EPS, BATCHES = 0.01, 0.1, 4
 SPECS = [(4, 1_000_000, 128, 16_384, 20), (26, 200_000, 128, 2048, 20), (26, 200_000, 128, 16_384, 1)]
-SPECS += [(26, 200_000, 128, 16_384, 20), (8, 100_000, 16, 2048, 20)]
+SPECS += [(26, 200_000, 128, 16_384, 20), (8, 100_000, 16, 2048, 20), (*SPECS[0], False)]
 
 
 class TablesCase(ModelCase):
@@ -63,10 +64,12 @@ def fbgemm_tables(bags, name):
     return tables
 
 
-def tables_case(name, dtype, tables, rows, width, batch, bag_length):
+def tables_case(name, dtype, tables, rows, width, batch, bag_length, skewed=True):
     weights = randn(tables, rows, width, dtype=dtype) / 100
     bags = nn.ModuleList(nn.EmbeddingBag.from_pretrained(part, False, mode="sum", sparse=True) for part in weights)
-    batches = [torch.cat([zipf(rows, batch * bag_length) for _ in bags]) for _ in range(BATCHES)]
+    batches = [
+        torch.cat([(zipf if skewed else randint)(rows, batch * bag_length) for _ in bags]) for _ in range(BATCHES)
+    ]
     offsets = torch.arange(tables * batch + 1, device=flag_gems.device) * bag_length
     data, options = (batches, randn(batch, tables * width, dtype=dtype)), {} if name == "SGD" else {"eps": EPS}
 
@@ -82,15 +85,20 @@ def tables_case(name, dtype, tables, rows, width, batch, bag_length):
         stepping(lambda ids: layer(ids, offsets), ours, *data),
         stand_in=ModelCase(stepping(loop, getattr(torch.optim, name)(bags.parameters(), RATE, **options), *data)),
         rival=rival,
-        note=f"{tables} tables of {rows}x{width}, {batch} bags of {bag_length}",
+        note=f"{tables} tables of {rows}x{width}, {batch} bags of {bag_length}" + ("" if skewed else ", evenly spread"),
     )
 
 
 @pytest.mark.parametrize("mode", ["device", "operator"])
 @pytest.mark.parametrize("name", ["SGD", "Adagrad", "SparseAdam"])
 def test_a_step_of_all_tables(bench, name, mode):
-    def case(dtype, tables, rows, width, batch, bag_length):
-        return tables_case(name, dtype, tables, rows, width, batch, bag_length)
-
+    case = functools.partial(tables_case, name)
     title = f"tables with {name}, {'on the device' if mode == 'device' else 'by the wall'}"
     bench.run("EmbeddingBagCollection", case, {torch.float32: SPECS}, small=[(2, 9, 4, 3, 2)], mode=mode, title=title)
+
+
+def test_Adagrad_with_the_backward_on_the_callers_thread(bench):
+    case, specs = functools.partial(tables_case, "Adagrad"), {torch.float32: SPECS[1:2]}
+    title = "tables with Adagrad, on one thread"
+    with torch.autograd.set_multithreading_enabled(False):
+        bench.run("EmbeddingBagCollection", case, specs, small=[(2, 9, 4, 3, 2)], mode="operator", title=title)

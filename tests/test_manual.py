@@ -1,14 +1,17 @@
-"""The manual's samples run, its links lead somewhere, and the README's table follows from its record."""
+"""The manual's samples run, its links lead somewhere, and its derived tables follow from the records."""
 
+import dataclasses
+import json
 import re
 import shlex
+import shutil
 
 import pytest
 
+import derived_tables
 import flag_gems
-import job_table
 from benchmark.shape_files import read_shapes
-from perf_report.records import read_record
+from perf_report.records import RecordError, read_record
 
 from .accuracy_utils import ROOT, UNMEASURED, run_python
 
@@ -66,9 +69,36 @@ def test_links_lead_to_a_file_and_a_heading(page):
             assert anchor in [re.sub(r"[^\w -]", "", line).lower().replace(" ", "-") for line in headings], file
 
 
-def test_the_readmes_table_and_plot_follow_from_their_record():
-    readme, record = job_table.README.read_text(encoding="utf-8"), read_record(job_table.RECORD)
-    assert job_table.with_current_table(readme, record) == readme, "run `make figures`"
-    labels = re.findall(r">([^<>]+)</text>", job_table.PLOT.read_text(encoding="utf-8"))
-    for job, (eager, compiled, _) in job_table.figures_of(record).items():
+@pytest.fixture
+def records():
+    return {path.stem: read_record(path) for path in sorted(derived_tables.RECORDS.glob("*.json"))}
+
+
+@pytest.mark.parametrize("page", derived_tables.TABLES)
+def test_derived_tables_follow_from_the_records(page, records):
+    text = (ROOT / page).read_text(encoding="utf-8")
+    assert derived_tables.with_current_tables(page, records) == text, "run `make figures`"
+    assert all(f"<!-- {marker} -->" in text for marker in derived_tables.TABLES[page])
+
+
+def test_one_dirty_record_keeps_every_page_as_it_was(tmp_path, monkeypatch):
+    shutil.copytree(derived_tables.RECORDS, tmp_path / "records")
+    first = min((tmp_path / "records").iterdir())
+    first.write_text(json.dumps(json.loads(first.read_bytes()) | {"commit": "a" * 40 + "-dirty"}), encoding="utf-8")
+    for name, value in {"ROOT": tmp_path, "RECORDS": first.parent, "PLOT": tmp_path / "plot.svg"}.items():
+        monkeypatch.setattr(derived_tables, name, value)
+    with pytest.raises(SystemExit, match=f"{first.name}, because it was measured with local changes"):
+        derived_tables.main()
+    assert list(tmp_path.iterdir()) == [first.parent]
+
+
+def test_our_times_on_another_card_are_not_put_beside_quoted_ones(records):
+    records["tables"] = dataclasses.replace(records["tables"], card="NVIDIA A100")
+    with pytest.raises(RecordError, match="from an H200, and ours from NVIDIA A100"):
+        derived_tables.with_current_tables("docs/performance.md", records)
+
+
+def test_the_readmes_plot_follows_from_its_record(records):
+    labels = re.findall(r">([^<>]+)</text>", derived_tables.PLOT.read_text(encoding="utf-8"))
+    for job, (eager, compiled, _) in derived_tables.figures_of(records["jobs"]).items():
         assert {job, f"{eager:.1f}", f"{compiled:.1f}"} <= set(labels), "run `make figures`"

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from perf_report import manual, markdown
 from perf_report.comparison import Comparison, compare
-from perf_report.records import Record, RecordError, read_record
+from perf_report.records import Record, RecordError, read_publishable, read_record
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -32,7 +32,7 @@ def narrowed(record: Record, operators: list[str] | None) -> Record:
 
 
 def read_comparison(options: argparse.Namespace) -> Comparison:
-    after = read_record(options.after)
+    after = (read_publishable if options.update else read_record)(options.after)
     titles = dict.fromkeys(table.title for table in after.tables)
     for wanted in options.only or []:
         if not narrowed(after, [wanted]).tables:

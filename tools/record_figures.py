@@ -9,6 +9,9 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
+
+from op_export import ExportError
 
 ROOT = Path(__file__).resolve().parents[1]
 RECORDS = ROOT / "docs" / "records"
@@ -42,6 +45,7 @@ RUNS = {
     "specialists": [f"perf_sums.py -k 'not hard' {DEVICE}"],
     "sums": [f"perf_sums.py -k hard {DEVICE}"],
     "sm80": [f"perf_sums.py -k hard --arch sm80 {DEVICE}"],
+    "losses": [f"perf_losses.py {DEVICE}"],
     "csr": [f"perf_csr.py --iter 18 {DEVICE}"],
     "sweep": ["perf_sweep.py --iter 9"],
     "switching": ["perf_switching.py"],
@@ -49,10 +53,12 @@ RUNS = {
     "products": ["perf_graphs.py -k beyond"],
 }
 ENVIRONMENTS = {"cold": {"FLAG_GEMS_EXECUTOR": "python"}}
+EXPORTS = sorted(path.stem for path in (ROOT / "upstream").glob("*.py"))
+
+Part = dict[str, Any]  # the record of one process
 
 
-def measure(name: str) -> str:
-    """The record's text."""
+def measure(name: str) -> list[Part]:
     parts = []
     for run in RUNS[name]:
         with tempfile.TemporaryDirectory() as folder:
@@ -64,24 +70,52 @@ def measure(name: str) -> str:
             if not (text := output.read_text(encoding="utf-8")):
                 raise ValueError("nothing was timed, which needs a GPU")
             parts.append(json.loads(text))
+    return parts
+
+
+def measure_export(name: str, checkout: Path) -> Part:
+    """The device times of a file in upstream/, beside those of the kernel in a checkout of FlagGems."""
+    from op_export import offer, pull_request, timing
+
+    found = json.loads(timing.measure(offer.offer_of(name), pull_request.dtypes_of(name), checkout / "src")[1])
+    del found["exported"]  # which is of one file
+    return found | {
+        "commit": git("describe", "--always", "--dirty", "--abbrev=40", "--exclude=*").stdout.strip(),
+        "tables": [table for table in found["tables"] if table["mode"] == "device"],
+    }
+
+
+def joined(parts: list[Part]) -> str:
+    if len({part["commit"] for part in parts}) > 1:
+        raise ValueError("the tree changed while it was measured")
     return json.dumps(parts[0] | {"tables": [table for part in parts for table in part["tables"]]}, indent=1) + "\n"
+
+
+def git(*arguments: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True, text=True)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="record_figures.py", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="RECORD", help=f"by default all of {', '.join(RUNS)}")
-    names = parser.parse_args(arguments).names or list(RUNS)
-    if unknown := [name for name in names if name not in RUNS]:
-        parser.error(f"there is no record {unknown[0]!r}, only {', '.join(RUNS)}")
-    status = subprocess.run(["git", "status", "--porcelain", "-uno"], cwd=ROOT, capture_output=True, text=True)
+    parser.add_argument("--upstream", type=Path, metavar="CHECKOUT", help="of FlagGems, for the record `upstream`")
+    options = parser.parse_args(arguments)
+    known = [*RUNS, "upstream"] if options.upstream else list(RUNS)
+    names = options.names or known
+    if unknown := [name for name in names if name not in known]:
+        parser.error(f"there is no record {unknown[0]!r}, only {', '.join(RUNS)}, and with --upstream, upstream")
+    if options.upstream and not (options.upstream / "src" / "flag_gems").is_dir():
+        parser.error(f"{options.upstream} is no checkout of FlagGems, since it lacks src/flag_gems")
+    status = git("status", "--porcelain", "-uno")
     if status.returncode or status.stdout:
         parser.error(f"a record must be of a commit, without local changes:\n{status.stdout}{status.stderr}")
     found = {}
     try:
         for name in names:
             try:
-                found[name] = measure(name)
-            except (subprocess.CalledProcessError, ValueError) as error:
+                parts = measure(name) if name in RUNS else [measure_export(own, options.upstream) for own in EXPORTS]
+                found[name] = joined(parts)
+            except (subprocess.CalledProcessError, ValueError, ExportError) as error:
                 print(f"{parser.prog}: {name} stays as it was: {error}", file=sys.stderr)
     finally:  # not before, since a changed record would make the tree dirty for the next
         for name, text in found.items():

@@ -255,6 +255,14 @@ def test_a_page_with_bad_markers_is_left_alone(report, tmp_path, text, cause):
     assert (status, cause in err, page.read_text()) == (2, True, text)
 
 
+@pytest.mark.parametrize(("commit", "cause"), [("a" * 40 + "-dirty", "with local changes"), (None, "names no commit")])
+def test_a_record_of_no_commit_is_printed_but_not_published(report, tmp_path, commit, cause):
+    (page := tmp_path / "page.md").write_text(text := "<!-- after.json: gather, float16 -->\n<!-- end -->")
+    status, _, err = report(record(row(0.2), commit=commit), None, "--update", page, "--plot", tmp_path / "plot.svg")
+    assert (status, cause in err, page.read_text(), (tmp_path / "plot.svg").exists()) == (2, True, text, False)
+    assert report(record(row(0.2), commit=commit))[0] == 0
+
+
 @pytest.mark.parametrize("path", sorted((ROOT / "docs" / "records").glob("*.json")), ids=lambda path: path.name)
 def test_the_manual_follows_from_its_records(path):
     page = (ROOT / "docs" / "performance.md").read_text(encoding="utf-8")

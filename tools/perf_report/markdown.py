@@ -58,16 +58,16 @@ def tabulate(sections: Sequence[Section], has_before: bool = False) -> str:
         "Operator": if_they_differ([table.title for table in tables]),
         "dtype": if_they_differ([table.dtype for table in tables]),
         "Case": [as_text(pair.label) for pair in pairs] + ["Geometric mean"],
-        "PyTorch": column(lambda pair: pair.after.native_ms, _microseconds),
-        "Before": column(lambda pair: pair.before.gems_ms if pair.before else None, _microseconds),
-        "After" if has_before else "Ours": column(lambda pair: pair.after.gems_ms, _microseconds),
+        "PyTorch": column(lambda pair: pair.after.native_ms, microseconds),
+        "Before": column(lambda pair: pair.before.gems_ms if pair.before else None, microseconds),
+        "After" if has_before else "Ours": column(lambda pair: pair.after.gems_ms, microseconds),
         "Speedup": column(lambda pair: pair.after.speedup, _ratio, mean=True),
         "Of bandwidth limit": column(lambda pair: pair.after.copy_share, "{:.0%}".format),
         "Change in time": column(lambda pair: pair.time_ratio, lambda ratio: f"{ratio - 1:+.1%}", mean=True),
         "Noise": column(lambda pair: pair.noise if pair.before else None, "{:.1%}".format),
-        "Rival": column(lambda pair: pair.after.rival_ms, _microseconds),
-        "torch.compile": column(lambda pair: pair.after.compiled_ms, _microseconds),
-        "CSR": column(lambda pair: pair.after.csr_ms, _microseconds),
+        "Rival": column(lambda pair: pair.after.rival_ms, microseconds),
+        "torch.compile": column(lambda pair: pair.after.compiled_ms, microseconds),
+        "CSR": column(lambda pair: pair.after.csr_ms, microseconds),
         "TFLOPS": column(lambda pair: pair.after.tflops, "{:.0f}".format),
         "PyTorch peak MB": column(lambda pair: pair.after.native_mb, "{:.0f}".format),
         "Our peak MB": column(lambda pair: pair.after.gems_mb, "{:.0f}".format),
@@ -76,7 +76,7 @@ def tabulate(sections: Sequence[Section], has_before: bool = False) -> str:
     shown = {heading: cells for heading, cells in columns.items() if any(cells)}
     rule = ["---" if heading in ("Operator", "dtype", "Case", "Verdict") else "---:" for heading in shown]
     rows = list(zip(*shown.values(), strict=True))[: -1 if "Operator" in shown else None]
-    return _lines(list(shown), rule, *rows)
+    return lines(list(shown), rule, *rows)
 
 
 def summarise(sections: Sequence[Section]) -> str:
@@ -86,15 +86,15 @@ def summarise(sections: Sequence[Section]) -> str:
         cases = [pair.after for section in parts for pair in section.pairs]
         speedups, times = [case.speedup for case in cases], [case.gems_ms for case in cases]
         figures = [_ratio(figure(speedups)) for figure in (geometric_mean, min, max)]
-        span = f"{_microseconds(min(times))} to {_microseconds(max(times))}"
+        span = f"{microseconds(min(times))} to {microseconds(max(times))}"
         leads = [case.rival_ms / case.gems_ms for case in cases if case.rival_ms]
         rows.append([as_text(title), str(len(cases)), span, *figures, _ratio(geometric_mean(leads)) if leads else ""])
     headings = ["Operator", "Cases", "Our times", "Speedup, geometric mean", "Worst", "Best", "Over the rival"]
     shown = len(headings) - (not any(row[-1] for row in rows))
-    return _lines(*[cells[:shown] for cells in (headings, ["---", *["---:"] * 6], *rows)])
+    return lines(*[cells[:shown] for cells in (headings, ["---", *["---:"] * 6], *rows)])
 
 
-def _lines(*rows: Sequence[str]) -> str:
+def lines(*rows: Sequence[str]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in rows)
 
 
@@ -111,7 +111,7 @@ def run_of(record: Record) -> str:
     return f"{as_text(record.card)}, {versions}" + (f", commit {as_text(commit)}" if commit else "")
 
 
-def _microseconds(milliseconds: float) -> str:
+def microseconds(milliseconds: float) -> str:
     return f"{1e3 * milliseconds:.{0 if milliseconds >= 0.1 else 1}f}"
 
 

@@ -71,6 +71,15 @@ def read_record(path: Path) -> Record:
     raise RecordError(f"cannot read the record {path}: {cause}")
 
 
+def read_publishable(path: Path) -> Record:
+    """For the manual, whose every figure must be of code that a reader can check out."""
+    record = read_record(path)
+    if not record.commit or record.commit.endswith("-dirty"):
+        cause = "was measured with local changes" if record.commit else "names no commit"
+        raise RecordError(f"cannot publish the record {path}, because it {cause}. Commit your work, and measure again")
+    return record
+
+
 def _record(found: Any) -> Record:
     version = _field(found, "format_version", int, "it")
     if not 1 <= version <= NEWEST_FORMAT:

@@ -1,0 +1,49 @@
+"""One call of each kind on which we are known to be slower than PyTorch."""
+
+import pytest
+import torch
+
+from .cases import Case, randint, randn
+from .perf_csr import product_case
+
+
+def spread_sum(dtype, rows, width, indices, times_larger=1):
+    """The table's values are that much larger than the terms."""
+    table, terms = randn(rows, width, dtype=dtype) * times_larger, randn(indices, width, dtype=dtype)
+    return Case(torch.Tensor.index_add_, (table, 0, randint(rows, indices), terms))
+
+
+@pytest.mark.index_add
+def test_sums_in_16_bits(bench):
+    specs = [
+        (1 << 23, 1, 1 << 22),
+        (1 << 26, 1, 1 << 22),
+        (1 << 26, 1, 1 << 22, 100),
+        (500, 16, 800),
+        (5000, 1, 20_000),
+    ]
+    bench.run("spread sum", spread_sum, {torch.bfloat16: specs}, small=[(9, 1, 4, 100)], title="index_add_, spread")
+
+
+@pytest.mark.scatter_reduce
+def test_a_mean_too_large_for_shared_memory(bench):
+    def case(dtype, elements, indices):
+        arguments = randn(elements, dtype=dtype), 0, randint(elements, indices), randn(indices, dtype=dtype), "mean"
+        return Case(torch.Tensor.scatter_reduce_, arguments)
+
+    bench.run("mean", case, {torch.bfloat16: [(1 << 20, 1 << 22)]}, small=[(9, 4)], title="scatter_reduce_ mean, flat")
+
+
+@pytest.mark.scatter
+def test_sparse_writes_of_sorted_indices(bench):
+    def case(dtype, rows, width, indices):
+        table, index = randn(rows, width, dtype=dtype), randint(width, rows, indices).sort().values
+        return Case(torch.Tensor.scatter_, (table, 1, index, table.gather(1, index) + 1))
+
+    bench.run("writes", case, {torch.bfloat16: [(2048, 16_384, 4096)]}, small=[(3, 9, 4)], title="scatter_, sorted")
+
+
+@pytest.mark.mm
+def test_skewed_rows_times_one_column(bench):
+    specs, title = {torch.float32: [(169_343, 2_315_598, 1, True)]}, "csr @ one column"
+    bench.run("one column", product_case("csr @ dense"), specs, small=[(5, 12, 1)], title=title)
