@@ -268,7 +268,10 @@ def main(name, dtypes, operators, wide, most):
             compiled.append(compiler.compile_variant(variant))
             has_integers = int in leaves_of(variant.kinds)
             assert not (is_nvidia and has_integers and driver.takes_our_parameters(compiled[-1], narrow))
-        assert not is_nvidia or driver.takes_our_parameters(compiled[-1], variant)
+        if is_nvidia:
+            assert driver.takes_our_parameters(compiled[-1], variant)
+            binary_only = mock.Mock(metadata=compiled[-1].metadata, asm={"cubin": compiled[-1].asm["cubin"]})
+            assert driver.takes_our_parameters(binary_only, variant)
         assert compiled[-1].metadata.shared <= SHARED_BYTES[name]
         if step.most_extra_smem:
             assert_runs_once(compiled[-1])

@@ -88,7 +88,9 @@ def takes_our_parameters(compiled: Any, variant: Variant) -> bool:
             expected.append("64" if (variant.wide and kind is int) or kind is Int64 else "32")
     needs = ("global_scratch_size", "profile_scratch_size", "launch_cooperative_grid")
     is_plain = metadata.num_ctas == 1 and not any(getattr(metadata, name, True) for name in needs)
-    return is_plain and _declared_in(compiled.asm["ptx"]) == expected + ["pointer"] * SCRATCH_POINTERS
+    # With TRITON_STORE_BINARY_ONLY the cache has no PTX, but the binary's line information holds a copy.
+    ptx = compiled.asm.get("ptx") or compiled.asm["cubin"].decode("latin-1")
+    return is_plain and _declared_in(ptx) == expected + ["pointer"] * SCRATCH_POINTERS
 
 
 def _declared_in(ptx: str) -> list[str]:
