@@ -161,13 +161,16 @@ def test_a_transposed_gradient_crowds_a_table_sooner(name, is_taken, graphs, mon
 
 
 def test_which_tables_are_crowded():
-    assert _thresholds.crowding_repays(256 * 256, 32, 12, True)  # T5's position bias
-    assert not _thresholds.crowding_repays(49 * 49, 169, 24, True)  # Swin's, with small windows
+    assert _thresholds.crowding_repays(512 * 512, 32, 12, True)  # T5's position bias
+    assert not _thresholds.crowding_repays(256 * 256, 32, 12, True)
+    assert _thresholds.crowding_repays(1024 * 1024, 63 * 63, 16, True)  # Swin's, with windows of 32x32
+    assert not _thresholds.crowding_repays(2**15, 256, 64, True)  # whose atomics spread over many sectors
+    assert not _thresholds.crowding_repays(49 * 49, 169, 24, True)  # and with small ones
     assert not _thresholds.crowding_repays(2**20, 32, 768, False)
-    assert not _thresholds.crowding_repays(2**19, 32, 12, False)
-    assert _thresholds.crowding_repays(2**20, 32, 12, False)
+    assert not _thresholds.crowding_repays(2**20, 32, 12, False)
+    assert _thresholds.crowding_repays(2**21, 32, 12, False)
     with determinism(True):
-        assert not _thresholds.crowding_repays(2**20, 32, 12, False)
+        assert not _thresholds.crowding_repays(2**21, 32, 12, False)
 
 
 def test_dot_products_alone_stay_with_inductor(graphs):

@@ -16,7 +16,10 @@ LEAST_SHARED_EDGES = 1 << 20  # with fewer, the host takes longer to look a sort
 LEAST_LOOPED_RELATIONS = 2  # from which a loop over them takes the host longer than our calls do
 FEW_DESTINATIONS = 1024  # more elements spread over enough of the cache's slices to take whole rows at full speed
 LONG_QUEUE = 4096  # atomics for each row, from which we are twice as fast
-LEAST_REQUESTS = 1 << 17  # times the root of the rows, from which Inductor's atomics outlast a small step's host time
+# Inductor's atomics must outlast the host's time for the smallest compiled step, to which our call adds. That takes
+# this many for one sector, grows with the root of the sectors, and levels off once they keep all of the cache busy.
+LEAST_REQUESTS, ENOUGH_REQUESTS = 1 << 18, 1 << 24
+SUMS_A_SECTOR = 8
 MOST_SPARE_ELEMENTS = 1 << 27  # that a fused layer may hold whatever the unfused one would
 NOTHING_TO_DO = "Nothing needs changing."
 BY_HAND = "If a layer sums weighted rows of its neighbours, it can call flag_gems.fused.gather_reduce itself."
@@ -74,5 +77,6 @@ def crowding_repays(picks: int, rows: int, width: int, is_transposed: bool) -> b
         return False
     is_scattered = is_transposed or width == 1
     requests = picks * width if is_scattered else picks
-    least = max(LONG_QUEUE * rows, LEAST_REQUESTS * math.sqrt(rows))
+    sectors = rows * (math.ceil(width / SUMS_A_SECTOR) if is_scattered else 1)
+    least = max(LONG_QUEUE * rows, min(LEAST_REQUESTS * math.sqrt(sectors), ENOUGH_REQUESTS))
     return (is_scattered or rows * width <= FEW_DESTINATIONS) and requests >= least
