@@ -1,4 +1,4 @@
-"""One call of each kind on which we are known to be slower than PyTorch."""
+"""Kinds of call on which we are known to be slower than PyTorch."""
 
 import pytest
 import torch
@@ -32,15 +32,6 @@ def test_a_mean_too_large_for_shared_memory(bench):
         return Case(torch.Tensor.scatter_reduce_, arguments)
 
     bench.run("mean", case, {torch.bfloat16: [(1 << 20, 1 << 22)]}, small=[(9, 4)], title="scatter_reduce_ mean, flat")
-
-
-@pytest.mark.scatter
-def test_sparse_writes_of_sorted_indices(bench):
-    def case(dtype, rows, width, indices):
-        table, index = randn(rows, width, dtype=dtype), randint(width, rows, indices).sort().values
-        return Case(torch.Tensor.scatter_, (table, 1, index, table.gather(1, index) + 1))
-
-    bench.run("writes", case, {torch.bfloat16: [(2048, 16_384, 4096)]}, small=[(3, 9, 4)], title="scatter_, sorted")
 
 
 @pytest.mark.mm

@@ -22,8 +22,8 @@ def with_axes_reversed_in_memory(tensor):
 
 def assert_agree(name, found, expected):
     for ours, native in zip(found, expected, strict=True):
-        message = f"{ours} is not {native}, within the tolerance in the traits of its samples"
-        assert agrees(name, ours.cpu(), native.cpu()), message
+        ours, native = ours.cpu(), native.cpu()
+        assert agrees(name, ours, native), f"{ours} is not {native}, within the tolerance in the traits of its samples"
 
 
 @pytest.mark.sanitize
