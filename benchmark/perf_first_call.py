@@ -9,7 +9,7 @@ import torch
 
 import flag_gems
 from flag_gems.registry import NAMES
-from flag_gems.sample_calls import calls_of
+from flag_gems.sample_calls import agrees, calls_of
 
 from . import timers
 
@@ -26,7 +26,7 @@ def time_first_call(name, cache, shape):
     with flag_gems.use_gems(strict=True):
         result = call.run().cpu()
         seconds = time.perf_counter() - start
-    assert torch.equal(result, expected), f"wrong result for {name}"
+    assert agrees(name, result, expected), f"wrong result for {name}"
     return {"detail": name, "native_ms": 1e3 * (start - native_start), "gems_ms": 1e3 * seconds}
 
 

@@ -136,7 +136,8 @@ def test_long_calls_get_more_rounds(milliseconds, rounds, bench, monkeypatch):
 
 
 def test_a_first_call_runs_in_a_process_of_its_own(tmp_path):
-    assert [row["detail"] for row in perf_first_call.first_calls(["take", "mm"], tmp_path, (64, 64))] == ["take", "mm"]
+    names = ["take", "mm", "embedding_renorm_"]  # the last of which differs from PyTorch by roundings
+    assert [row["detail"] for row in perf_first_call.first_calls(names, tmp_path, (64, 64))] == names
 
 
 def test_switching_is_recorded(bench, monkeypatch):
