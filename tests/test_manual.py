@@ -11,7 +11,7 @@ import pytest
 import derived_tables
 import flag_gems
 from benchmark.shape_files import read_shapes
-from perf_report.records import RecordError, read_record
+from perf_report.records import RecordError, read_publishable
 
 from .accuracy_utils import ROOT, UNMEASURED, run_python
 
@@ -71,7 +71,7 @@ def test_links_lead_to_a_file_and_a_heading(page):
 
 @pytest.fixture
 def records():
-    return {path.stem: read_record(path) for path in sorted(derived_tables.RECORDS.glob("*.json"))}
+    return {path.stem: read_publishable(path) for path in sorted(derived_tables.RECORDS.glob("*.json"))}
 
 
 @pytest.mark.parametrize("page", derived_tables.TABLES)
