@@ -27,11 +27,13 @@ def assert_agree(name, found, expected):
 
 
 CASES = [(name, dtype) for name in DENSE_NAMES for dtype in traits_of(name).dtypes if dtype in DTYPES]
+SWAPPING = "scatter", "scatter_reduce", "index_reduce"  # whose samples take products and extremes
+NARROW_SWAPS = [(name, dtype) for name, dtype in CASES if name.removesuffix("_") in SWAPPING and dtype.itemsize < 4]
 
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [pytest.param(name, dtype, marks=[pytest.mark.sanitize] * (dtype.itemsize >= 4)) for name, dtype in CASES],
+    [case if case in NARROW_SWAPS else pytest.param(*case, marks=pytest.mark.sanitize) for case in CASES],
     ids=str,
 )
 def test_results(name, dtype):
