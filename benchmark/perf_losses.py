@@ -5,12 +5,15 @@ import torch
 
 from .cases import Case, randint, randn
 from .perf_csr import product_case
+from .perf_scatter import GRAPH
+from .perf_sums import add_rows
 
 
 def spread_sum(dtype, rows, width, indices, times_larger=1):
     """The table's values are that much larger than the terms."""
-    table, terms = randn(rows, width, dtype=dtype) * times_larger, randn(indices, width, dtype=dtype)
-    return Case(torch.Tensor.index_add_, (table, 0, randint(rows, indices), terms))
+    case = add_rows(dtype, rows, width, indices)
+    case.args[0].mul_(times_larger)
+    return case
 
 
 @pytest.mark.index_add
@@ -36,5 +39,5 @@ def test_a_mean_too_large_for_shared_memory(bench):
 
 @pytest.mark.mm
 def test_skewed_rows_times_one_column(bench):
-    specs, title = {torch.float32: [(169_343, 2_315_598, 1, True)]}, "csr @ one column"
+    specs, title = {torch.float32: [(*GRAPH, 1, True)]}, "csr @ one column"
     bench.run("one column", product_case("csr @ dense"), specs, small=[(5, 12, 1)], title=title)

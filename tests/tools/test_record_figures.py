@@ -1,12 +1,15 @@
 """`make records`, on a repository whose benchmark only writes a record."""
 
 import json
-import subprocess
 
 import pytest
 
 import record_figures
 from op_export import timing
+
+from .repositories import commit_as_main, git, needs_git, write
+
+pytestmark = needs_git
 
 CONFTEST = """
 def pytest_addoption(parser):
@@ -27,14 +30,11 @@ def test_it(name, pytestconfig):
 
 @pytest.fixture
 def records(tmp_path, monkeypatch):
-    (tmp_path / "benchmark").mkdir()
     runs = {"one": ["a.py -k first", "a.py -k second --iter 7"], "two": ["a.py -k wrong"], "three": ["a.py -k untimed"]}
     runs["four"] = ["a.py -k first"]
     files = {"conftest.py": CONFTEST, "benchmark/a.py": BENCHMARK} | {f"{name}.json": '"old"' for name in runs}
-    for name, text in files.items():
-        (tmp_path / name).write_text(text, encoding="utf-8")
-    for command in "init -q", "add .", "-c user.name=test -c user.email=test@example.com commit -qm start":
-        subprocess.run(["git", *command.split()], cwd=tmp_path, check=True)
+    write(tmp_path, files)
+    commit_as_main(tmp_path)
     for name, value in {"ROOT": tmp_path, "RECORDS": tmp_path, "RUNS": runs}.items():
         monkeypatch.setattr(record_figures, name, value)
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
@@ -64,7 +64,7 @@ def test_the_exports_device_times_make_one_record_of_this_commit(records, tmp_pa
     monkeypatch.setattr(record_figures, "EXPORTS", ["put", "index_select"])
     assert record_figures.main(["upstream", "--upstream", str(tmp_path)]) == 0
     assert json.loads((tmp_path / "upstream.json").read_bytes()) == {
-        "commit": subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=tmp_path, text=True).strip(),
+        "commit": git(tmp_path, "rev-parse", "HEAD").strip(),
         "tables": [{"operator": name, "mode": "device"} for name in ("put", "index_select")],
     }
 
