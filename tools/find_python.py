@@ -18,7 +18,7 @@ PINNED_PYTHONS = (3, 10), (3, 14)  # those for which all of constraints.txt has 
 RUN = ["torch", "triton", "numpy", "yaml", "tabulate", "tqdm"]
 TEST = [  # a module of each package in pyproject.toml's `test` extra
     *("pytest", "pytest_cov", "xdist", "hypothesis", "expecttest", "coverage", "diff_cover"),
-    *("transformers", "safetensors", "torch_geometric", "matplotlib"),
+    *("transformers", "accelerate", "safetensors", "torch_geometric", "matplotlib"),
     *("ruff", "mypy", "black", "isort", "yaml-stubs", "tabulate-stubs"),
 ]
 MODULES = {"run": RUN, "test": [*RUN, *TEST]}
